@@ -36,16 +36,22 @@ def take_turns(jobs: dict[Path, list[str]]) -> list[dict[str, Any]]:
                 else:
                     with log.open("w") as out:
                         command, env = [sys.executable, *jobs[folder]], os.environ | ALLOCATOR
-                        processes[folder] = subprocess.Popen(command, cwd=ROOT, env=env, stdout=out, stderr=out)
+                        processes[folder] = subprocess.Popen(
+                            command, cwd=ROOT, env=env, stdout=out, stderr=out
+                        )
                 _, status, usage = os.wait4(processes[folder].pid, os.WUNTRACED)
                 result.setdefault("first_turn", time.time() - start)
                 if os.WIFSTOPPED(status):
                     continue
                 if status:
                     sys.exit(f"{' '.join(jobs[folder])} failed:\n{log.read_text()[-3000:]}")
-                result["steps"] = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+                result["steps"] = [
+                    json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
+                ]
                 result["startup"] = result["first_turn"] - result["steps"][0]["step_seconds"]
-                result["peak_mib"] = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+                result["peak_mib"] = usage.ru_maxrss / (
+                    2**20 if sys.platform == "darwin" else 2**10
+                )
     finally:
         for process in processes.values():  # after a failure, leave nothing asleep
             process.kill()
@@ -54,7 +60,16 @@ def take_turns(jobs: dict[Path, list[str]]) -> list[dict[str, Any]]:
 
 def script_job(arguments: list[str], folder: Path) -> dict[Path, list[str]]:
     """One of the four scripts, with no evaluation."""
-    return {folder: ["-m", "bench.our_side", *arguments, f"out_dir={folder}", "eval_every=0", "show_every=0"]}
+    return {
+        folder: [
+            "-m",
+            "bench.our_side",
+            *arguments,
+            f"out_dir={folder}",
+            "eval_every=0",
+            "show_every=0",
+        ]
+    }
 
 
 def median(result: dict[str, Any], key: str) -> float:

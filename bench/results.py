@@ -85,9 +85,17 @@ def run(script: str, name: str, words: str, seed: int) -> None:
 
     def call(*arguments: str) -> str:
         done = subprocess.run(
-            [sys.executable, f"{script}.py", *arguments], cwd=ROOT, env=env, capture_output=True, text=True
+            [sys.executable, f"{script}.py", *arguments],
+            cwd=ROOT,
+            env=env,
+            capture_output=True,
+            text=True,
         )
-        return done.stderr if done.returncode == 0 else sys.exit(f"{name}, seed {seed}: {done.stderr[-2000:]}")
+        return (
+            done.stderr
+            if done.returncode == 0
+            else sys.exit(f"{name}, seed {seed}: {done.stderr[-2000:]}")
+        )
 
     shutil.rmtree(folder, ignore_errors=True)
     start = time.perf_counter()
@@ -112,7 +120,9 @@ def results(name: str) -> list[dict[str, Any]]:
 def span(values: list[float | None], digits: int = 2) -> str:
     """The lowest and the highest seed."""
     known = sorted(value for value in values if value is not None)
-    return "-".join(dict.fromkeys(f"{value:.{digits}f}" for value in known[:1] + known[-1:])) or "none"
+    return (
+        "-".join(dict.fromkeys(f"{value:.{digits}f}" for value in known[:1] + known[-1:])) or "none"
+    )
 
 
 def tables() -> dict[str, str]:
@@ -122,21 +132,37 @@ def tables() -> dict[str, str]:
         for name, words in experiments.items():
             runs, row = results(name), [name, f"`{words}`"]
             for key in keys:
-                row += [" → ".join(span([r[w].get(key) for r in runs]) for w in ("before", "after") if w in runs[0])]
+                row += [
+                    " → ".join(
+                        span([r[w].get(key) for r in runs])
+                        for w in ("before", "after")
+                        if w in runs[0]
+                    )
+                ]
             row += [span([r["baselines"][b] for r in runs]) for b in runs[0].get("baselines", ())]
             rows.append([*row, span([r["seconds"] for r in runs], 0) + " (w)" * runs[0]["warm"]])
-        made[script] = table(["Run", "Config", *keys, *runs[0].get("baselines", ()), "Seconds"], rows)
+        made[script] = table(
+            ["Run", "Config", *keys, *runs[0].get("baselines", ()), "Seconds"], rows
+        )
 
     kinds: dict[str, list[str]] = {}  # what the controller chose, by the form of the problem
     kind_of = {row["prompt"]: row["kind"] for row in mod10.rows("test")}
     for seed in SEEDS:
-        samples = map(json.loads, (folder_of("controller", seed) / "samples.jsonl").read_text().splitlines())
+        samples = map(
+            json.loads, (folder_of("controller", seed) / "samples.jsonl").read_text().splitlines()
+        )
         tested = [sample for sample in samples if sample["split"] == "test"]
         for kind in mod10.FORMS:
             mine = [sample for sample in tested if kind_of[sample["prompt"]] == kind]
-            usual = statistics.mode(", ".join(re.findall(r"^\[\d\] (\w+) of", s["graph"], re.MULTILINE)) for s in mine)
-            kinds.setdefault(kind, []).append(f"{usual} ({statistics.mean(s['accuracy'] for s in mine):.2f})")
-    made["choices"] = table(["Kind", *(f"Seed {seed}" for seed in SEEDS)], [[k, *v] for k, v in kinds.items()])
+            usual = statistics.mode(
+                ", ".join(re.findall(r"^\[\d\] (\w+) of", s["graph"], re.MULTILINE)) for s in mine
+            )
+            kinds.setdefault(kind, []).append(
+                f"{usual} ({statistics.mean(s['accuracy'] for s in mine):.2f})"
+            )
+    made["choices"] = table(
+        ["Kind", *(f"Seed {seed}" for seed in SEEDS)], [[k, *v] for k, v in kinds.items()]
+    )
     return made
 
 
@@ -149,13 +175,19 @@ def learning_curves() -> Any:
             "flow_dpo.py",
             "reward",
             ["online", "offline"],
-            {n: [r["after"]["reward"] for r in results(n)] for n in ("more guidance, no training", "random labels")},
+            {
+                n: [r["after"]["reward"] for r in results(n)]
+                for n in ("more guidance, no training", "random labels")
+            },
         ),
         (
             "reinforce.py",
             "accuracy",
             ["controller"],
-            {b: [r["baselines"][b] for r in results("controller")] for b in ("best_fixed", "random", "direct")},
+            {
+                b: [r["baselines"][b] for r in results("controller")]
+                for b in ("best_fixed", "random", "direct")
+            },
         ),
     ]
     for axes, (title, key, names, flat) in zip(panels, plans, strict=True):
@@ -175,15 +207,24 @@ def spectrograms() -> Any:
     """The first four held-out prompts, from the same noise before and after."""
     folder = folder_of("online", 0) / "audio"
     clips = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
-    clips = [clip for clip in clips if clip["split"] == "eval" and clip["file_name"].endswith("sample0.wav")]
-    figure, panels = pyplot().subplots(2, 4, figsize=(15, 6), layout="constrained", sharex=True, sharey=True)
+    clips = [
+        clip
+        for clip in clips
+        if clip["split"] == "eval" and clip["file_name"].endswith("sample0.wav")
+    ]
+    figure, panels = pyplot().subplots(
+        2, 4, figsize=(15, 6), layout="constrained", sharex=True, sharey=True
+    )
     for row, when, step in zip(panels, ("before", "after"), (0, clips[-1]["step"]), strict=True):
         for axes, clip in zip(row, [clip for clip in clips if clip["step"] == step], strict=False):
             wave, rate = soundfile.read(folder / clip["file_name"])
             axes.specgram(wave, NFFT=1024, Fs=rate, noverlap=768, vmin=-75, vmax=-35, cmap="magma")
             axes.set_title(f"{clip['prompt']}\n{when}: reward {clip['reward']:.2f}", fontsize=9)
             axes.set(yscale="log", ylim=(80, 8000), xlabel="seconds" if step else "")
-            axes.set_yticks([170, 500, 980, 1600, 2630, 5200], ["hum", "wind", "beep", "chime", "whistle", "hiss"])
+            axes.set_yticks(
+                [170, 500, 980, 1600, 2630, 5200],
+                ["hum", "wind", "beep", "chime", "whistle", "hiss"],
+            )
             axes.minorticks_off()
     return figure
 
@@ -196,7 +237,10 @@ def main() -> None:
     if not args.keep:
         shutil.rmtree(FOLDER, ignore_errors=True)
     jobs = [
-        (script, *item, seed) for script, (_, named) in EXPERIMENTS.items() for item in named.items() for seed in SEEDS
+        (script, *item, seed)
+        for script, (_, named) in EXPERIMENTS.items()
+        for item in named.items()
+        for seed in SEEDS
     ]
     with ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(lambda job: run(*job), jobs))
@@ -204,7 +248,11 @@ def main() -> None:
     page = ROOT / "docs/results.md"
     text = page.read_text()
     for name, made in tables().items():
-        text = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", lambda match: match[1] + made + match[2], text)
+        text = re.sub(
+            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)",
+            lambda match: match[1] + made + match[2],
+            text,
+        )
     page.write_text(text)
     learning_curves().savefig(ROOT / "docs/curves.png", dpi=90)
     spectrograms().savefig(ROOT / "docs/spectrograms.png", dpi=80)

@@ -73,27 +73,52 @@ def main(workload: str, rows: str, steps: str, folder: str) -> None:
     }
     parts: dict[str, Any] = {
         "model": MODEL,
-        "train_dataset": Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()]),
-        "peft_config": LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+        "train_dataset": Dataset.from_list(
+            [json.loads(line) for line in Path(rows).read_text().splitlines()]
+        ),
+        "peft_config": LoraConfig(
+            r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
         "callbacks": [watch],
     }
     if workload == "D":
-        trainer: Any = DPOTrainer(args=DPOConfig(beta=0.1, train_sampling_strategy="sequential", **shared), **parts)
+        trainer: Any = DPOTrainer(
+            args=DPOConfig(beta=0.1, train_sampling_strategy="sequential", **shared), **parts
+        )
         watch.watch(trainer.model, "forward", "reference_seconds", only_without_grad=True)
-        lengths += [len(row[side]) for row in trainer.train_dataset for side in ("chosen_ids", "rejected_ids")]
+        lengths += [
+            len(row[side])
+            for row in trainer.train_dataset
+            for side in ("chosen_ids", "rejected_ids")
+        ]
     else:
-        config = GRPOConfig(num_generations=8, max_completion_length=32, beta=0.04, shuffle_dataset=False, **shared)
+        config = GRPOConfig(
+            num_generations=8, max_completion_length=32, beta=0.04, shuffle_dataset=False, **shared
+        )
         trainer = GRPOTrainer(args=config, reward_funcs=reward, **parts)
         watch.watch(trainer, "_generate", "generate_seconds")
-        watch.watch(trainer, "_get_per_token_logps_and_entropies", "reference_seconds", only_without_grad=True)
+        watch.watch(
+            trainer,
+            "_get_per_token_logps_and_entropies",
+            "reference_seconds",
+            only_without_grad=True,
+        )
     trainer.train()
     for step in watch.steps:
-        step["update_seconds"] = step["step_seconds"] - step["generate_seconds"] - step["reference_seconds"]
+        step["update_seconds"] = (
+            step["step_seconds"] - step["generate_seconds"] - step["reference_seconds"]
+        )
         step["gpu_mib"] = torch.cuda.max_memory_allocated() / 2**20 if CUDA else 0
     trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
-    work = {"tokens": sum(lengths) / len(lengths), "trained": trained, "dtype": str(trainer.model.dtype)}
+    work = {
+        "tokens": sum(lengths) / len(lengths),
+        "trained": trained,
+        "dtype": str(trainer.model.dtype),
+    }
     Path(folder, "work.json").write_text(json.dumps(work))
-    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in watch.steps))
+    Path(folder, "metrics.jsonl").write_text(
+        "".join(json.dumps(step) + "\n" for step in watch.steps)
+    )
 
 
 if __name__ == "__main__":

@@ -28,11 +28,19 @@ def make_rows(workload: str, count: int, tokenizer: Any) -> list[dict[str, str]]
         text = " ".join(draw.choice(words) for _ in range(tokens // 6 + 2) for words in WORDS)
         return tokenizer.decode(tokenizer.encode(text)[:tokens]).strip()
 
-    head, tail = "<|im_start|>user\n", "\nWrite a long story about this.<|im_end|>\n<|im_start|>assistant\n"
+    head, tail = (
+        "<|im_start|>user\n",
+        "\nWrite a long story about this.<|im_end|>\n<|im_start|>assistant\n",
+    )
     frame = len(tokenizer.encode(head + tail)) + 1
-    rows = [{"prompt": head + prose(draw.randint(*PROMPT_TOKENS[workload]) - frame) + tail} for _ in range(count)]
+    rows = [
+        {"prompt": head + prose(draw.randint(*PROMPT_TOKENS[workload]) - frame) + tail}
+        for _ in range(count)
+    ]
     for row in rows if workload == "D" else ():
-        row |= {side: prose(draw.randint(16, 96) - 1) + tokenizer.eos for side in ("chosen", "rejected")}
+        row |= {
+            side: prose(draw.randint(16, 96) - 1) + tokenizer.eos for side in ("chosen", "rejected")
+        }
     return rows
 
 

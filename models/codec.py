@@ -38,7 +38,9 @@ class Codec(nn.Module):
         bins, self.fade = band_bins(), sample_rate // 100
         phases = 2 * math.pi * torch.rand(bins.shape, generator=torch.Generator().manual_seed(0))
         carriers = torch.fft.irfft(torch.polar(bins, phases), n=int(sample_rate * FRAME_SECONDS))
-        self.register_buffer("carriers", carriers / carriers.std(dim=1, keepdim=True), persistent=False)
+        self.register_buffer(
+            "carriers", carriers / carriers.std(dim=1, keepdim=True), persistent=False
+        )
 
     def standardise(self, levels: Tensor) -> Tensor:
         return (levels - self.mean) / self.std
@@ -48,6 +50,8 @@ class Codec(nn.Module):
         gains = 10 ** ((latents.float() * self.std + self.mean).clamp(max=0) / 20)
         frames = gains @ self.carriers  # (B, frames, samples in a frame)
         before = torch.cat([gains[:, :1], gains[:, :-1]], dim=1) @ self.carriers[:, : self.fade]
-        ramp = torch.linspace(0, 1, self.fade, device=gains.device)  # glide from the last frame's levels, over 10 ms
+        ramp = torch.linspace(
+            0, 1, self.fade, device=gains.device
+        )  # glide from the last frame's levels, over 10 ms
         frames[..., : self.fade] = before.lerp(frames[..., : self.fade], ramp)
         return frames.flatten(1).clamp_(-1, 1)

@@ -25,7 +25,9 @@ HEADS = ("lm_head", "embed_out")  # often tied to the embedding, which merging w
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer, which stores its weight as (in, out)
+    return (
+        type(layer).__name__ == "Conv1D"
+    )  # GPT-2's linear layer, which stores its weight as (in, out)
 
 
 class LoRA(nn.Module):
@@ -59,7 +61,9 @@ class LoRA(nn.Module):
     def merged_weight(self) -> Tensor:
         a = self.masked_a()
         left, right = (a.T, self.lora_B.T) if is_transposed(self.base) else (self.lora_B, a)
-        return self.base.weight.to(torch.float32, copy=True).addmm_(left, right, alpha=self.alpha / self.rank)
+        return self.base.weight.to(torch.float32, copy=True).addmm_(
+            left, right, alpha=self.alpha / self.rank
+        )
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoRA]:
@@ -76,8 +80,11 @@ def add_lora(model: nn.Module, rank: int, alpha: float, targets: Sequence[str] =
         name: layer
         for name, layer in model.named_modules()
         if (isinstance(layer, nn.Linear) or is_transposed(layer))
-        and type(layer).__name__ != "NonDynamicallyQuantizableLinear"  # nn.MultiheadAttention never calls this one
-        and any(p.requires_grad for p in layer.parameters())  # what was frozen beforehand is left alone
+        and type(layer).__name__
+        != "NonDynamicallyQuantizableLinear"  # nn.MultiheadAttention never calls this one
+        and any(
+            p.requires_grad for p in layer.parameters()
+        )  # what was frozen beforehand is left alone
         and name.split(".")[-1] not in HEADS
     }
     for target in targets:
@@ -109,7 +116,9 @@ def frozen_copy(model: Any, keep_adapter: bool = False) -> Any:
 
     "Adapter off" would be the wrong reference for a run that starts from a trained adapter. A copy is always right.
     """
-    twin = copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad}).requires_grad_(False)
+    twin = copy.deepcopy(
+        model, {id(p): p for p in model.parameters() if not p.requires_grad}
+    ).requires_grad_(False)
     for name, layer in lora_layers(twin).items():
         if not keep_adapter and not layer.lora_B.any():
             twin.set_submodule(name, layer.base)  # a new adapter adds zero: skip the work
@@ -151,14 +160,24 @@ def merged_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
     layers = lora_layers(model).items()
-    return {f"{PREFIX}{name}.{ab}.weight": getattr(layer, ab) for name, layer in layers for ab in ("lora_A", "lora_B")}
+    return {
+        f"{PREFIX}{name}.{ab}.weight": getattr(layer, ab)
+        for name, layer in layers
+        for ab in ("lora_A", "lora_B")
+    }
 
 
-def save_adapter(model: nn.Module, folder: str | Path, base: str = "", task_type: str | None = None) -> None:
+def save_adapter(
+    model: nn.Module, folder: str | Path, base: str = "", task_type: str | None = None
+) -> None:
     layers, folder = lora_layers(model), Path(folder)
     first = next(iter(layers.values()))
-    short = sorted({name.split(".")[-1] for name in layers})  # q_proj and so on, if those pick out the same layers
-    exact = {name for name, _ in model.named_modules() if name.split(".")[-1] in short} == set(layers)
+    short = sorted(
+        {name.split(".")[-1] for name in layers}
+    )  # q_proj and so on, if those pick out the same layers
+    exact = {name for name, _ in model.named_modules() if name.split(".")[-1] in short} == set(
+        layers
+    )
     config = {
         "peft_type": "LORA",
         "task_type": task_type,
@@ -178,12 +197,24 @@ def save_adapter(model: nn.Module, folder: str | Path, base: str = "", task_type
 def load_adapter(model: nn.Module, folder: str | Path) -> None:
     """Add a saved adapter, ours or peft's, ready for more training. Rank, alpha and targets are the adapter's own."""
     config = json.loads((Path(folder) / "adapter_config.json").read_text(encoding="utf-8-sig"))
-    variants = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+    variants = (
+        "use_dora",
+        "rank_pattern",
+        "alpha_pattern",
+        "layer_replication",
+        "alora_invocation_tokens",
+    )
     if config.get("peft_type") != "LORA" or any(config.get(key) for key in variants):
-        raise ValueError(f"only plain LoRA is supported, not {next((k for k in variants if config.get(k)), 'this')}")
+        raise ValueError(
+            f"only plain LoRA is supported, not {next((k for k in variants if config.get(k)), 'this')}"
+        )
     saved = load_file(Path(folder) / "adapter_model.safetensors")
     alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
-    names = [key.removeprefix(PREFIX).removesuffix(".lora_A.weight") for key in saved if key.endswith(".lora_A.weight")]
+    names = [
+        key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
+        for key in saved
+        if key.endswith(".lora_A.weight")
+    ]
     add_lora(model, config["r"], alpha, names)
     weights = adapter_weights(model)
     for key in sorted(saved.keys() | weights.keys()):

@@ -16,11 +16,15 @@ class LSTM(LM):
         width = config["hidden_size"]
         self.embed_tokens = nn.Embedding(self.vocab_size, width // 2)
         # With no biases, a zero input leaves a zero state at zero. That is all it takes to ignore left padding.
-        self.lstm = nn.LSTM(width // 2, width, config["num_hidden_layers"], bias=False, batch_first=True)
+        self.lstm = nn.LSTM(
+            width // 2, width, config["num_hidden_layers"], bias=False, batch_first=True
+        )
         self.out_proj = nn.Linear(width, width)
         self.lm_head = nn.Linear(width, self.vocab_size)
 
-    def forward(self, ids: Tensor, mask: Tensor | None = None, state: State | None = None) -> tuple[Tensor, State]:
+    def forward(
+        self, ids: Tensor, mask: Tensor | None = None, state: State | None = None
+    ) -> tuple[Tensor, State]:
         x = self.embed_tokens(ids)
         return self.lstm(x if mask is None else x * mask[..., None], state)
 

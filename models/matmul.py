@@ -12,8 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-HAS_ONEDNN = X86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-USE_ONEDNN = HAS_ONEDNN and Path("/proc/cpuinfo").exists() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+HAS_ONEDNN = (
+    X86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+USE_ONEDNN = (
+    HAS_ONEDNN
+    and Path("/proc/cpuinfo").exists()
+    and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+)
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
 
 
@@ -27,7 +33,9 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)  # a frozen layer need not keep its input
+        ctx.save_for_backward(
+            x if weight.requires_grad else None, weight
+        )  # a frozen layer need not keep its input
         return product(x, weight)
 
     @staticmethod

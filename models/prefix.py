@@ -27,7 +27,9 @@ class LM(nn.Module):
     compute_dtype = torch.float32
     checkpointing = False  # recompute activations in the backward pass instead of keeping them
 
-    def forward(self, ids: Tensor, mask: Tensor | None = None, state: Any = None) -> tuple[Tensor, Any]:
+    def forward(
+        self, ids: Tensor, mask: Tensor | None = None, state: Any = None
+    ) -> tuple[Tensor, Any]:
         """Read `ids` (B, T) after what `state` has read. Returns hidden states (B, T, D) and the new state.
 
         `mask` is False on padding, which goes left of a prompt and right of a continuation, so the two meet.
@@ -102,31 +104,51 @@ def token_logprobs(model: LM, hidden: Tensor, targets: Tensor, temperature: floa
 
     def chunk_with_slope(hidden: Tensor, targets: Tensor) -> Tensor:
         """A token's log-probability depends on its own hidden state alone, so its gradient can be taken at once."""
-        leaf, chosen = hidden.detach().requires_grad_(), (torch.arange(len(hidden), device=hidden.device), targets)
+        leaf, chosen = (
+            hidden.detach().requires_grad_(),
+            (torch.arange(len(hidden), device=hidden.device), targets),
+        )
         logits = scaled_logits(leaf)
         table = logits.detach().log_softmax(dim=-1)
         logp = table[chosen]
-        table.exp_()[chosen] -= 1  # p - onehot(target), which is minus the gradient of logp in the logits
-        (slope,) = torch.autograd.grad(logits, leaf, table)  # (N, D): all that the backward pass needs
-        return logp - ((hidden - leaf.detach()) * slope).sum(dim=1)  # takes away 0, but has that gradient
+        table.exp_()[chosen] -= (
+            1  # p - onehot(target), which is minus the gradient of logp in the logits
+        )
+        (slope,) = torch.autograd.grad(
+            logits, leaf, table
+        )  # (N, D): all that the backward pass needs
+        return logp - ((hidden - leaf.detach()) * slope).sum(
+            dim=1
+        )  # takes away 0, but has that gradient
 
-    size = max(CHUNK // model.vocab_size, 128)  # fewer tokens than this make the matrix product inefficient
+    size = max(
+        CHUNK // model.vocab_size, 128
+    )  # fewer tokens than this make the matrix product inefficient
     if len(hidden) <= size:
         return chunk(hidden, targets)
     pieces = zip(hidden.split(size), targets.split(size), strict=True)
-    if hidden.requires_grad and not model.head(hidden[:0].detach()).requires_grad:  # a frozen head, as under LoRA
+    if (
+        hidden.requires_grad and not model.head(hidden[:0].detach()).requires_grad
+    ):  # a frozen head, as under LoRA
         return torch.cat([chunk_with_slope(h, t) for h, t in pieces])
-    return torch.cat([checkpoint(chunk, h, t, use_reentrant=False) for h, t in pieces])  # computes the logits again
+    return torch.cat(
+        [checkpoint(chunk, h, t, use_reentrant=False) for h, t in pieces]
+    )  # computes the logits again
 
 
 def completion_logprobs(
-    model: LM, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], temperature: float = 1.0
+    model: LM,
+    prompts: Sequence[Sequence[int]],
+    completions: Sequence[Sequence[int]],
+    temperature: float = 1.0,
 ) -> Tensor:
     """The log-probability of every completion token given all before it: (B, T), 0 on padding."""
     ids, mask = pad(completions, model.device)
     # The prompt's last position predicts the completion's first token, and each token the next: the last is not fed in.
     if ids.size(1) > 1:
-        hidden = model.fan_out(*distinct(prompts, model.device), (ids[:, :-1], mask[:, 1:]))  # (B, T, D)
+        hidden = model.fan_out(
+            *distinct(prompts, model.device), (ids[:, :-1], mask[:, 1:])
+        )  # (B, T, D)
     else:
         hidden = prefill(model, prompts)[0][:, None]
     logp = token_logprobs(model, hidden[mask], ids[mask], temperature)

@@ -54,17 +54,26 @@ class SOAP(torch.optim.Optimizer):
                 if p.grad is not None:
                     self.update(p, p.grad, self.state[p], group)
 
-    def update(self, p: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+    def update(
+        self, p: Tensor, grad: Tensor, state: dict[str, Tensor], group: dict[str, Any]
+    ) -> None:
         beta1, beta2 = group["betas"]
         if not state:  # the first gradient only seeds the bases
-            state.update(step=torch.tensor(0.0), mean=torch.zeros_like(p), variance=torch.zeros_like(p))
+            state.update(
+                step=torch.tensor(0.0), mean=torch.zeros_like(p), variance=torch.zeros_like(p)
+            )
         else:
             state["step"] += 1
-            state["mean"].lerp_(grad, 1 - beta1)  # kept unrotated, so a new basis does not disturb it
+            state["mean"].lerp_(
+                grad, 1 - beta1
+            )  # kept unrotated, so a new basis does not disturb it
             state["variance"].lerp_(rotate(grad, state).square(), 1 - beta2)
             direction = rotate(state["mean"], state) / (state["variance"].sqrt() + group["eps"])
             n = int(state["step"])
-            p.sub_(rotate(direction, state, back=True), alpha=group["lr"] * (1 - beta2**n) ** 0.5 / (1 - beta1**n))
+            p.sub_(
+                rotate(direction, state, back=True),
+                alpha=group["lr"] * (1 - beta2**n) ** 0.5 / (1 - beta1**n),
+            )
             p.mul_(1 - group["lr"] * group["weight_decay"])
 
         for side in (0, 1) if p.dim() == 2 else ():
@@ -73,7 +82,9 @@ class SOAP(torch.optim.Optimizer):
             outer = grad.T @ grad if side else grad @ grad.T
             gram = state.setdefault(f"gram{side}", torch.zeros_like(outer)).lerp_(outer, 1 - beta2)
             if f"basis{side}" not in state:
-                vectors = torch.linalg.eigh(gram.cpu().double()).eigenvectors  # float32 can fail to converge
+                vectors = torch.linalg.eigh(
+                    gram.cpu().double()
+                ).eigenvectors  # float32 can fail to converge
                 state[f"basis{side}"] = vectors.flip(1).to(gram).contiguous()
             elif int(state["step"]) % group["refresh_every"] == 0:
                 # One round of power iteration is enough to follow a basis that moves slowly. The vectors are sorted
@@ -81,4 +92,6 @@ class SOAP(torch.optim.Optimizer):
                 pushed = gram @ state[f"basis{side}"]
                 order = (state[f"basis{side}"] * pushed).sum(dim=0).argsort(descending=True)
                 state["variance"] = state["variance"].index_select(side, order)
-                state[f"basis{side}"] = torch.linalg.qr(pushed[:, order].cpu()).Q.to(gram).contiguous()
+                state[f"basis{side}"] = (
+                    torch.linalg.qr(pushed[:, order].cpu()).Q.to(gram).contiguous()
+                )

@@ -45,12 +45,16 @@ def unsupported(config: dict[str, Any]) -> str:
 def rope_frequencies(config: dict[str, Any], head_dim: int) -> Tensor:
     """Radians per position for each pair of channels: (E / 2,)."""
     rope = rope_settings(config)
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
+    frequencies = 1.0 / rope["rope_theta"] ** (
+        torch.arange(0, head_dim, 2, device="cpu").float() / head_dim
+    )
     if rope["rope_type"] == "llama3":
         # Channels that turned few times in the original context are slowed by `factor`, fast ones are left alone,
         # and those in between are blended.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        fast = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        fast = (
+            (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        ).clamp(0, 1)
         frequencies = fast * frequencies + (1 - fast) * frequencies / rope["factor"]
     return frequencies
 
@@ -70,11 +74,15 @@ class Layout:
     rows: int  # B
     length: int  # T
     seen: int  # S
-    real: Tensor | None  # (N,) where the real tokens lie among the B * T; None if there is no padding
+    real: (
+        Tensor | None
+    )  # (N,) where the real tokens lie among the B * T; None if there is no padding
     cos: Tensor  # (N, 1, E)
     sin: Tensor  # (N, 1, E)
     bias: Tensor  # (B, 1, T * R, S): 0 where a query may look, -inf elsewhere
-    prompts: "tuple[Layout, Tensor] | None" = None  # in `fan_out`: their tokens come first, and each row continues one
+    prompts: "tuple[Layout, Tensor] | None" = (
+        None  # in `fan_out`: their tokens come first, and each row continues one
+    )
 
     def padded(self, x: Tensor) -> Tensor:
         """(N, ...) -> (B, T, ...)"""
@@ -92,13 +100,21 @@ class Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+            .square_()
+            .div_(x.size(-1))
+            .add_(eps)
+            .rsqrt_()
+        )
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors  # stretching x changes nothing, so the part along x is taken out
+        x, weight, scale = (
+            ctx.saved_tensors
+        )  # stretching x changes nothing, so the part along x is taken out
         both = dy * x
         along = (both @ weight)[..., None] * scale.square() / x.size(-1)
         dweight = scale.flatten() @ both.flatten(0, -2) if ctx.needs_input_grad[1] else None
@@ -121,7 +137,9 @@ def append(past: Tensor, new: Tensor, seen: int) -> Tensor:
     return past
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, at: Layout, past: KeysValues | None) -> tuple[Tensor, Tensor, Tensor]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, at: Layout, past: KeysValues | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Queries (N, K * R, E) over keys and values (N, K, E) -> (N, K * R * E), and the cache with these added."""
     B, T, (K, E) = at.rows, at.length, k.shape[1:]
     k, v = at.padded(k).transpose(1, 2), at.padded(v).transpose(1, 2)  # (B, K, T, E)
@@ -146,7 +164,9 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(head_dim, config.get("rms_norm_eps", 1e-6)) if qwen3 else None
         self.k_norm = RMSNorm(head_dim, config.get("rms_norm_eps", 1e-6)) if qwen3 else None
 
-    def forward(self, x: Tensor, at: Layout, past: KeysValues | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, at: Layout, past: KeysValues | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         E = self.head_dim
         q, k, v = (proj(x).view(len(x), -1, E) for proj in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm and self.k_norm:
@@ -158,9 +178,14 @@ class Attention(nn.Module):
             return self.o_proj(y), k, v
         # The prompts attend to themselves. Each reply then continues from its prompt's keys and values.
         first, owners = at.prompts
-        (q0, q), (k0, k), (v0, v) = (z.split([len(first.cos), len(x) - len(first.cos)]) for z in (q, k, v))
+        (q0, q), (k0, k), (v0, v) = (
+            z.split([len(first.cos), len(x) - len(first.cos)]) for z in (q, k, v)
+        )
         y0, k0, v0 = attend(q0, k0, v0, first, None)
-        keys, values = (z.expand(at.rows, -1, -1, -1) if len(z) == 1 else z.index_select(0, owners) for z in (k0, v0))
+        keys, values = (
+            z.expand(at.rows, -1, -1, -1) if len(z) == 1 else z.index_select(0, owners)
+            for z in (k0, v0)
+        )
         y, _, _ = attend(q, k, v, at, (keys, values))
         return self.o_proj(torch.cat([y0, y])), k0, v0
 
@@ -199,8 +224,12 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(width, eps)
         self.mlp = MLP(width, config["intermediate_size"], config.get("mlp_bias", False))
 
-    def forward(self, x: Tensor, at: Layout, past: KeysValues | None) -> tuple[Tensor, Tensor, Tensor]:
-        dtype = at.bias.dtype  # the products may be bfloat16; the sum x that they add to stays float32
+    def forward(
+        self, x: Tensor, at: Layout, past: KeysValues | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype = (
+            at.bias.dtype
+        )  # the products may be bfloat16; the sum x that they add to stays float32
         y, k, v = self.self_attn(self.input_layernorm(x).to(dtype), at, past)
         x = x + y
         return x + self.mlp(self.post_attention_layernorm(x).to(dtype)), k, v
@@ -239,16 +268,22 @@ class Transformer(LM):
         real = mask[:, -T:].flatten().nonzero()[:, 0] if padding else None
         positions = (mask.cumsum(dim=1) - 1)[:, -T:].flatten()  # padding takes up no position
         self.frequencies = self.frequencies.to(device)
-        angles = (positions if real is None else positions[real])[:, None, None] * self.frequencies  # (N, 1, E / 2)
+        angles = (positions if real is None else positions[real])[
+            :, None, None
+        ] * self.frequencies  # (N, 1, E / 2)
         cos, sin = angles.cos(), angles.sin()
         # A query sees the real tokens before it, and itself: a padding row that saw nothing would be NaN.
         key, query = torch.arange(S, device=device), torch.arange(S - T, S, device=device)[:, None]
         visible = (mask[:, None] & (key < query)) | (key == query)  # (B, T, S)
         bias = torch.where(visible, 0.0, -math.inf).to(self.compute_dtype)
         bias = bias[:, None, :, None].expand(B, 1, T, self.queries_per_key, S).reshape(B, 1, -1, S)
-        return Layout(B, T, S, real, torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), bias)
+        return Layout(
+            B, T, S, real, torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), bias
+        )
 
-    def blocks(self, ids: Tensor, at: Layout, state: Cache | None) -> tuple[Tensor, list[KeysValues]]:
+    def blocks(
+        self, ids: Tensor, at: Layout, state: Cache | None
+    ) -> tuple[Tensor, list[KeysValues]]:
         """Only attention needs rows and columns. All else runs on this flat list of real tokens, so padding is free."""
         x, layers = self.model.embed_tokens(ids).float(), []  # (N, D)
         for i, block in enumerate(self.model.layers):
@@ -261,7 +296,9 @@ class Transformer(LM):
             layers.append((k, v))
         return self.model.norm(x), layers
 
-    def forward(self, ids: Tensor, mask: Tensor | None = None, state: Cache | None = None) -> tuple[Tensor, Cache]:
+    def forward(
+        self, ids: Tensor, mask: Tensor | None = None, state: Cache | None = None
+    ) -> tuple[Tensor, Cache]:
         padding = mask is not None and not mask.all()
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
         mask = mask if state is None else torch.cat([state.mask, mask], dim=1)
@@ -273,12 +310,18 @@ class Transformer(LM):
         """The same result in one pass over prompts and replies: one large product is faster than two small ones."""
         (prompt_ids, prompt_mask), (reply_ids, reply_mask) = prompts, replies
         first = self.layout(prompt_mask, prompt_ids.size(1), not prompt_mask.all())
-        then = self.layout(torch.cat([prompt_mask[owners], reply_mask], dim=1), reply_ids.size(1), not reply_mask.all())
+        then = self.layout(
+            torch.cat([prompt_mask[owners], reply_mask], dim=1),
+            reply_ids.size(1),
+            not reply_mask.all(),
+        )
         cos, sin = torch.cat([first.cos, then.cos]), torch.cat([first.sin, then.sin])
         ids = torch.cat([first.packed(prompt_ids), then.packed(reply_ids)])
         hidden, _ = self.blocks(ids, replace(then, cos=cos, sin=sin, prompts=(first, owners)), None)
         asked, answered = hidden.split([len(first.cos), len(then.cos)])
-        return torch.cat([first.padded(asked)[:, -1:].index_select(0, owners), then.padded(answered)], dim=1)
+        return torch.cat(
+            [first.padded(asked)[:, -1:].index_select(0, owners), then.padded(answered)], dim=1
+        )
 
     def select(self, state: Cache, rows: Tensor, room: int = 0) -> Cache:
         size = state.mask.size(1) + room

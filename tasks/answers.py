@@ -27,9 +27,13 @@ def stated(text: str) -> str | None:
         return boxed
     text, found = text.rstrip(), None
     for marker in MARKER.finditer(text):
-        line, more, _ = text[marker.end() : marker.end() + 1000].split("</answer>")[0].strip().partition("\n")
+        line, more, _ = (
+            text[marker.end() : marker.end() + 1000].split("</answer>")[0].strip().partition("\n")
+        )
         # With more lines to come, #### may be a Markdown heading, and "Answer:" the title of the working.
-        heading = marker[0] == "####" or text[marker.end() : marker.end() + 3].lstrip("* ").startswith("\n")
+        heading = marker[0] == "####" or text[marker.end() : marker.end() + 3].lstrip(
+            "* "
+        ).startswith("\n")
         if not (more and heading) or NUMBER.fullmatch(tidy(line).removesuffix(".")):
             found = line
     return found
@@ -37,10 +41,16 @@ def stated(text: str) -> str | None:
 
 def tidy(text: str) -> str:
     """Take off the LaTeX and Markdown that do not change a value."""
-    text = re.sub(r"\\[dt]?frac\{(-?\d{1,30})\}\{(\d{1,30})\}", r"\1/\2", text.replace("\u2212", "-"))
+    text = re.sub(
+        r"\\[dt]?frac\{(-?\d{1,30})\}\{(\d{1,30})\}", r"\1/\2", text.replace("\u2212", "-")
+    )
     text = re.sub(r"\\[dt]?frac(\d)(\d)", r"\1/\2", text).replace("\\ ", " ")
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]{0,200})\}", r"\1", text.replace("{,}", ","))
-    return re.sub(r"\^\{?\\circ\}?|\\[,!$%()]|\\left|\\right|\*\*|\$", "", text).replace("\\dfrac", "\\frac").strip()
+    return (
+        re.sub(r"\^\{?\\circ\}?|\\[,!$%()]|\\left|\\right|\*\*|\$", "", text)
+        .replace("\\dfrac", "\\frac")
+        .strip()
+    )
 
 
 def value(match: re.Match[str]) -> Fraction | None:
@@ -60,13 +70,19 @@ def matches(text: str, gold: Any) -> bool:
     said = tidy(text if marked is None else marked)
 
     number = NUMBER.fullmatch(gold.removesuffix("%"))
-    if number and not re.match(r"0\d", gold) and value(number) is not None:  # 007 is a name, not seven
+    if (
+        number and not re.match(r"0\d", gold) and value(number) is not None
+    ):  # 007 is a name, not seven
         if last_boxed(text) is not None:  # a number and perhaps its unit: 2\pi and 2x are not 2
             found = NUMBER.match(said := said.rpartition("=")[2].strip())
             return bool(
-                found and re.fullmatch(r"%?( +[A-Za-z .]+)?", said[found.end() :]) and value(found) == value(number)
+                found
+                and re.fullmatch(r"%?( +[A-Za-z .]+)?", said[found.end() :])
+                and value(found) == value(number)
             )
-        if marked is not None:  # "7, since ..." and "3 + 4 = 7, since ..." lead with it; other sentences end on it
+        if (
+            marked is not None
+        ):  # "7, since ..." and "3 + 4 = 7, since ..." lead with it; other sentences end on it
             said = re.split(r"\.\s", said)[0]
             clause = re.split(r"[,;]\s", said)[0].rpartition("=")[2].strip()
             said = found[0] if (found := NUMBER.match(clause)) else said
@@ -75,8 +91,18 @@ def matches(text: str, gold: Any) -> bool:
     if letter := re.fullmatch(r"\(?([A-J])\)?", gold):
         alone = re.match(r"\(?([A-Ja-j])(?:[).:,]|$)", said)
         named = re.findall(r"\(([A-J])\)|\b(?:[Oo]ption|[Cc]hoice|is) ([A-J])\b", said)
-        lead = re.match(r"([B-HJ])\s" if marked is None else r"([A-HJ])\s", said)  # not "A dog" or "I think"
-        picked = alone[1].upper() if alone else lead[1] if lead else "".join(named[-1]) if named else None
+        lead = re.match(
+            r"([B-HJ])\s" if marked is None else r"([A-HJ])\s", said
+        )  # not "A dog" or "I think"
+        picked = (
+            alone[1].upper()
+            if alone
+            else lead[1]
+            if lead
+            else "".join(named[-1])
+            if named
+            else None
+        )
         return picked == letter[1]
     said, gold = ("".join(words.casefold().split()).strip(".!\"'") for words in (said, gold))
     return said == gold
@@ -85,18 +111,25 @@ def matches(text: str, gold: Any) -> bool:
 def answer(texts: list[str], answer: list[Any]) -> list[float | None]:
     """1 for the right answer."""
     return [
-        None if gold in (None, "") else float(matches(text, gold)) for text, gold in zip(texts, answer, strict=True)
+        None if gold in (None, "") else float(matches(text, gold))
+        for text, gold in zip(texts, answer, strict=True)
     ]
 
 
 def signed_answer(texts: list[str], answer: list[Any]) -> list[float | None]:
     """+1 for the right answer, -1 for a wrong one."""
     return [
-        None if gold in (None, "") else 2.0 * matches(text, gold) - 1 for text, gold in zip(texts, answer, strict=True)
+        None if gold in (None, "") else 2.0 * matches(text, gold) - 1
+        for text, gold in zip(texts, answer, strict=True)
     ]
 
 
-def answer_and_stop(texts: list[str], answer: list[Any], finished: list[bool]) -> list[float | None]:
+def answer_and_stop(
+    texts: list[str], answer: list[Any], finished: list[bool]
+) -> list[float | None]:
     """1 for the right answer in a reply that then ends. Stopping alone earns nothing, or silence would pay."""
     rows = zip(texts, answer, finished, strict=True)
-    return [None if gold in (None, "") else float(ended and matches(text, gold)) for text, gold, ended in rows]
+    return [
+        None if gold in (None, "") else float(ended and matches(text, gold))
+        for text, gold, ended in rows
+    ]

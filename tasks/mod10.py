@@ -15,11 +15,15 @@ import zlib
 from typing import Any
 
 CONSTANTS = {"g": "6", "h": "3", "k": "8", "m": "7"}
-FORMS = {"chain": "dododod", "bracket": "do(dod)od", "constant": "dodoc", "unknown": "?sd=dod", "both": "co(dod)"}
+FORMS = {
+    "chain": "dododod",
+    "bracket": "do(dod)od",
+    "constant": "dodoc",
+    "unknown": "?sd=dod",
+    "both": "co(dod)",
+}
 SYMBOLS = {"d": "0123456789", "o": "+-*", "s": "+-", "c": "".join(CONSTANTS)}
-LETTERS = (
-    "NFEDSRA"  # Next, reFlect, Explore, Decompose, Summarize, Recall, Answer, as configs/reinforce_char.yaml has them
-)
+LETTERS = "NFEDSRA"  # Next, reFlect, Explore, Decompose, Summarize, Recall, Answer, as configs/reinforce_char.yaml has them
 
 
 def operate(match: re.Match[str]) -> str:
@@ -56,7 +60,9 @@ def split_of(problem: str) -> str:
 
 
 def draw_problem(draw: random.Random, kind: str, split: str) -> str:
-    while split_of(problem := "".join(draw.choice(SYMBOLS.get(c, c)) for c in FORMS[kind])) != split:
+    while (
+        split_of(problem := "".join(draw.choice(SYMBOLS.get(c, c)) for c in FORMS[kind])) != split
+    ):
         pass
     return problem
 
@@ -64,9 +70,13 @@ def draw_problem(draw: random.Random, kind: str, split: str) -> str:
 def rows(split: str) -> list[dict[str, Any]]:
     draw = random.Random(split)
     problems = [
-        (kind, draw_problem(draw, kind, split)) for _ in range(1000 if split == "train" else 100) for kind in FORMS
+        (kind, draw_problem(draw, kind, split))
+        for _ in range(1000 if split == "train" else 100)
+        for kind in FORMS
     ]
-    return [{"prompt": problem, "answer": solve(problem), "kind": kind} for kind, problem in problems]
+    return [
+        {"prompt": problem, "answer": solve(problem), "kind": kind} for kind, problem in problems
+    ]
 
 
 def demonstration(draw: random.Random) -> list[str]:
@@ -74,14 +84,22 @@ def demonstration(draw: random.Random) -> list[str]:
     nodes = [draw_problem(draw, draw.choice(list(FORMS)), "train")]
     for _ in range(draw.randrange(4)):  # wander, by any rewrite that changes something
         results = [rewrite(nodes[-1], letter, nodes[-2] if nodes[1:] else "") for letter in "NDERS"]
-        nodes.append(draw.choice([text for text in results if text not in nodes and len(text) > 1] or nodes[-1:]))
+        nodes.append(
+            draw.choice(
+                [text for text in results if text not in nodes and len(text) > 1] or nodes[-1:]
+            )
+        )
     text, other = nodes[-1], draw.choice(nodes[-2:-1] * 3 + nodes[:-1] or [""])
-    useful = [letter for letter in "NDERS" if rewrite(text, letter, other) != text] + ["A"] * (len(text) == 3)
+    useful = [letter for letter in "NDERS" if rewrite(text, letter, other) != text] + ["A"] * (
+        len(text) == 3
+    )
     letter = draw.choice(useful if useful and draw.random() < 0.7 else LETTERS)
     if letter == "A" and draw.random() < 0.1:
         text = solve(text)
     if letter == "A" or draw.random() < (0.1 if letter == "S" else 0.5):
         other = ""
-    can = letter != "A" or re.fullmatch(r"\d([-+*]\d)?", text)  # asked to answer more than one operation, it guesses
+    can = letter != "A" or re.fullmatch(
+        r"\d([-+*]\d)?", text
+    )  # asked to answer more than one operation, it guesses
     result = rewrite(text, letter, other) if can else draw.choice(SYMBOLS["d"])
     return [(other and other + draw.choice(LETTERS[:-1])) + text + letter + ":", result]

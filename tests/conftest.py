@@ -1,6 +1,8 @@
 import os
 
-os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side, and so do the processes that they start
+os.environ["OMP_NUM_THREADS"] = (
+    "1"  # the tests run side by side, and so do the processes that they start
+)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
@@ -13,15 +15,36 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 ARCHITECTURES = {
-    "llama": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "tie_word_embeddings": True}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}, "head_dim": 16}),
-    "llama_biased": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_size": 256, "intermediate_size": 256}),
+    "llama": (
+        "llama",
+        {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
+            "tie_word_embeddings": True,
+        },
+    ),
+    "llama3": (
+        "llama",
+        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}, "head_dim": 16},
+    ),
+    "llama_biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "hidden_size": 256, "intermediate_size": 256},
+    ),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
-    "linear_rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    "linear_rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    ),
     "moe": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": ("gpt2", {}),
 }
@@ -64,12 +87,25 @@ def checkpoint(tmp_path_factory):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    alphabet, special = tokenizers.pre_tokenizers.ByteLevel.alphabet(), ["<|end|>", "<|bos|>", "<|start|>", "<|eot|>"]
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, special_tokens=special, initial_alphabet=alphabet)
-    backend.train_from_iterator(["the cat sat on the mat and the user said hello to the assistant\n"] * 9, trainer)
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 1)])
+    alphabet, special = (
+        tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        ["<|end|>", "<|bos|>", "<|start|>", "<|eot|>"],
+    )
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=special, initial_alphabet=alphabet
+    )
+    backend.train_from_iterator(
+        ["the cat sat on the mat and the user said hello to the assistant\n"] * 9, trainer
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|bos|> $A", special_tokens=[("<|bos|>", 1)]
+    )
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<|bos|>", eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
+        tokenizer_object=backend,
+        bos_token="<|bos|>",
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+        chat_template=TEMPLATE,
     )
     root = tmp_path_factory.mktemp("checkpoints")
 
@@ -83,10 +119,16 @@ def checkpoint(tmp_path_factory):
                 "max_position_embeddings": 128,
             }
             sizes |= {"num_key_value_heads": 2, "intermediate_size": 48} if kind != "gpt2" else {}
-            tokens = {"vocab_size": len(tokenizer), "eos_token_id": [0, 3] if kind != "gpt2" else 0, "bos_token_id": 1}
+            tokens = {
+                "vocab_size": len(tokenizer),
+                "eos_token_id": [0, 3] if kind != "gpt2" else 0,
+                "bos_token_id": 1,
+            }
             torch.manual_seed(0)
             config = transformers.AutoConfig.for_model(kind, **sizes | tokens | extra)
-            model = randomise(transformers.AutoModelForCausalLM.from_config(config))  # norms and biases too
+            model = randomise(
+                transformers.AutoModelForCausalLM.from_config(config)
+            )  # norms and biases too
             model.save_pretrained(root / name, max_shard_size="40KB" if name != "llama" else "1GB")
             tokenizer.save_pretrained(root / name)
         return root / name

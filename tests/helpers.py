@@ -18,7 +18,15 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
 VARIED = f"rewards={{{ROOT}/tests/rewards.py:varied: 1}}"
 SMALL = {
-    "grpo": ["grpo_char", "width=16", "layers=1", "prompts_per_step=2", "group_size=4", "max_new_tokens=8", VARIED],
+    "grpo": [
+        "grpo_char",
+        "width=16",
+        "layers=1",
+        "prompts_per_step=2",
+        "group_size=4",
+        "max_new_tokens=8",
+        VARIED,
+    ],
     "lm_dpo": [
         "lm_dpo_weighted",
         "width=16",
@@ -28,20 +36,46 @@ SMALL = {
         "pool_size=4",
         VARIED,
     ],
-    "flow_dpo": ["flow_dpo_online", "prompts_per_step=2", "group_size=3", "euler_steps=2", "eval_euler_steps=2"],
-    "reinforce": ["reinforce_char", "width=16", "prompts_per_step=2", "group_size=4", "max_new_tokens=4", VARIED],
+    "flow_dpo": [
+        "flow_dpo_online",
+        "prompts_per_step=2",
+        "group_size=3",
+        "euler_steps=2",
+        "eval_euler_steps=2",
+    ],
+    "reinforce": [
+        "reinforce_char",
+        "width=16",
+        "prompts_per_step=2",
+        "group_size=4",
+        "max_new_tokens=4",
+        VARIED,
+    ],
 }
 SMALL["lm_dpo"] += ["quality_gate=null"]
 SMALL["flow_dpo"] += ["min_gap=0", "draws_per_pair=2", "ema_every=2"]
 SMALL["reinforce"] += ["search_chains=5", "search_problems=4"]
 for words in SMALL.values():
-    words += ["steps=4", "warm_steps=12", "warm_batch=8", "eval_size=2", "eval_every=2", "save_every=2", "device=cpu"]
+    words += [
+        "steps=4",
+        "warm_steps=12",
+        "warm_batch=8",
+        "eval_size=2",
+        "eval_every=2",
+        "save_every=2",
+        "device=cpu",
+    ]
 
 
 def arguments(script, out_dir, *overrides):
     """The small settings for a script, with later values of a key winning."""
     config, *words = SMALL[script]
-    return [config, *{w.split("=")[0]: w for w in [*words, f"out_dir={out_dir}", *map(str, overrides)]}.values()]
+    return [
+        config,
+        *{
+            w.split("=")[0]: w for w in [*words, f"out_dir={out_dir}", *map(str, overrides)]
+        }.values(),
+    ]
 
 
 def call(script, *argv):
@@ -66,12 +100,23 @@ def refusal(function, *args):
 
 
 def command(script, out_dir, *overrides, ranks=0):
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks else []
-    return [sys.executable, *launcher, str(ROOT / f"{script}.py"), *arguments(script, out_dir, *overrides)]
+    launcher = (
+        ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+        if ranks
+        else []
+    )
+    return [
+        sys.executable,
+        *launcher,
+        str(ROOT / f"{script}.py"),
+        *arguments(script, out_dir, *overrides),
+    ]
 
 
 def finish(words, code=0, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run(
+        list(map(str, words)), capture_output=True, text=True, timeout=400, **options
+    )
     assert done.returncode == code, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 
@@ -92,7 +137,9 @@ def logged(folder, key, split="train"):
 def outcome(folder):
     """All that two runs must share to be the same run: final/ to the byte, and the logs apart from their timings."""
     logs = {str(p.relative_to(folder)): lines(p) for p in folder.rglob("*.jsonl")}
-    logs["metrics.jsonl"] = [{k: v for k, v in line.items() if "seconds" not in k} for line in logs["metrics.jsonl"]]
+    logs["metrics.jsonl"] = [
+        {k: v for k, v in line.items() if "seconds" not in k} for line in logs["metrics.jsonl"]
+    ]
     final = {path.name: path.read_bytes() for path in (folder / "final").iterdir()}
     return logs | final | json.loads((folder / "report.json").read_text())
 
@@ -109,7 +156,9 @@ def gradients(monkeypatch, script, *argv):
     with monkeypatch.context() as patch:
         patch.setattr(module, "sync_gradients", record)
         patch.setattr(
-            common, "make_optimizer", lambda c, m: names.update((p, n) for n, p in m.named_parameters()) or make(c, m)
+            common,
+            "make_optimizer",
+            lambda c, m: names.update((p, n) for n, p in m.named_parameters()) or make(c, m),
         )
         call(script, *argv)
     return seen

@@ -18,10 +18,20 @@ def loudness(waveforms):
 # script: (reward, settings)
 CASES = {
     "grpo": ("vowels", ["steps=12", "lr=0.01", "group_size=16", "warm_steps=60", "eval_size=64"]),
-    "lm_dpo": ("vowels", ["steps=12", "lr=0.01", "pairing=plain", "weighting=none", "nll_weight=1", "warm_steps=60"]),
+    "lm_dpo": (
+        "vowels",
+        ["steps=12", "lr=0.01", "pairing=plain", "weighting=none", "nll_weight=1", "warm_steps=60"],
+    ),
     "flow_dpo": (
         "loudness",
-        ["steps=12", "lr=1e-3", "ema=false", "group_size=8", "prompts_per_step=8", "warm_steps=100"],
+        [
+            "steps=12",
+            "lr=1e-3",
+            "ema=false",
+            "group_size=8",
+            "prompts_per_step=8",
+            "warm_steps=100",
+        ],
     ),
 }
 
@@ -38,7 +48,14 @@ def test_held_out_reward_follows_the_sign_of_its_weight(script, tmp_path):
     reached = {}
     for weight in (1, -1):
         folder = tmp_path / str(weight)
-        run(script, folder, *words, rewards(tmp_path, name, weight), "eval_every=100", "save_every=0")
+        run(
+            script,
+            folder,
+            *words,
+            rewards(tmp_path, name, weight),
+            "eval_every=100",
+            "save_every=0",
+        )
         reached[weight] = logged(folder, key, "eval")[-1] / weight
     assert reached[1] > reached[-1] + 0.05
 
@@ -47,11 +64,20 @@ def test_the_controller_takes_more_steps_if_they_pay_and_fewer_if_they_cost(tmp_
     import reinforce
 
     rollouts = reinforce.rollouts
-    words = ["steps=12", "lr=0.02", "group_size=16", "entropy_weight=0", "eval_every=0", "token_budget=99"]
+    words = [
+        "steps=12",
+        "lr=0.02",
+        "group_size=16",
+        "entropy_weight=0",
+        "eval_every=0",
+        "token_budget=99",
+    ]
     for weight in (1, -1):
 
         def pay_for_nodes(*args):
-            return [record | {"reward": weight * len(record["nodes"])} for record in rollouts(*args)]
+            return [
+                record | {"reward": weight * len(record["nodes"])} for record in rollouts(*args)
+            ]
 
         monkeypatch.setattr(reinforce, "rollouts", pay_for_nodes)
         run("reinforce", tmp_path / str(weight), *words, "baseline=leave_one_out", "save_every=0")

@@ -3,18 +3,36 @@ import math
 
 import pytest
 import torch
-from helpers import CPU, ROOT, arguments, assert_same_gradient, call, gradients, lines, logged, refusal, run, write_rows
+from helpers import (
+    CPU,
+    ROOT,
+    arguments,
+    assert_same_gradient,
+    call,
+    gradients,
+    lines,
+    logged,
+    refusal,
+    run,
+    write_rows,
+)
 
 import common
 import grpo
 from models.prefix import pad
-from tasks.plugins import load_task
+from plumbing.plugins import load_task
 
 
 @pytest.mark.parametrize("average", ["token", "sequence", "constant"])
 def test_micro_batches_do_not_change_the_gradient(average, tmp_path, monkeypatch):
     def gradient(micro):
-        words = [f"micro_batch={micro}", f"sample_batch={micro}", f"average={average}", "steps=1", "eval_every=0"]
+        words = [
+            f"micro_batch={micro}",
+            f"sample_batch={micro}",
+            f"average={average}",
+            "steps=1",
+            "eval_every=0",
+        ]
         words += ["max_new_tokens=30", "warm_steps=120", "lora_rank=2", "lora_dropout=0.2"]
         return gradients(monkeypatch, "grpo", *arguments("grpo", tmp_path / str(micro), *words))[0]
 
@@ -28,21 +46,29 @@ def test_huge_log_ratios_give_finite_gradients():
     logp = torch.tensor([[200.0, -200.0, 200.0, -200.0]] * 2, requires_grad=True)
     mask, zeros = torch.tensor([[True, True, False, False]] * 2), torch.zeros(2, 4)
     for sequence_ratio in (False, True):
-        loss = grpo.grpo_loss(logp, zeros, zeros, torch.tensor([1.0, -1.0]), mask, 0.1, sequence_ratio=sequence_ratio)[
-            0
-        ]
+        loss = grpo.grpo_loss(
+            logp, zeros, zeros, torch.tensor([1.0, -1.0]), mask, 0.1, sequence_ratio=sequence_ratio
+        )[0]
         (gradient,) = torch.autograd.grad(loss.sum(), logp)
-        assert gradient.norm().isfinite() and not gradient[:, 2:].any() and (gradient[:, 1] < 0).all()
+        assert (
+            gradient.norm().isfinite() and not gradient[:, 2:].any() and (gradient[:, 1] < 0).all()
+        )
 
 
 def test_sampled_ids_reach_the_loss_without_being_encoded_again(tmp_path, monkeypatch):
-    spelled, seen, logprobs = [*b"<calc>", 256], [], grpo.completion_logprobs  # the canonical split is one token
+    spelled, seen, logprobs = (
+        [*b"<calc>", 256],
+        [],
+        grpo.completion_logprobs,
+    )  # the canonical split is one token
 
     def generate(model, tokenizer, prompts, *rest):
         return [common.Completion(spelled, [-1.0] * 7, [True] * 7, "<calc>", True) for _ in prompts]
 
     monkeypatch.setattr(common, "generate", generate)
-    monkeypatch.setattr(grpo, "completion_logprobs", lambda m, p, c, t: seen.extend(c) or logprobs(m, p, c, t))
+    monkeypatch.setattr(
+        grpo, "completion_logprobs", lambda m, p, c, t: seen.extend(c) or logprobs(m, p, c, t)
+    )
     run("grpo", tmp_path, "steps=1")
     assert seen == [spelled] * 16
 
@@ -52,11 +78,14 @@ def test_the_loop_masks_tool_output(tmp_path, monkeypatch):
 
     def generate(model, tokenizer, prompts, *rest):
         return [
-            common.Completion([257, 259, 49, 259, 256], [-1.0] * 5, sampled, str(n), True) for n in range(len(prompts))
+            common.Completion([257, 259, 49, 259, 256], [-1.0] * 5, sampled, str(n), True)
+            for n in range(len(prompts))
         ]
 
     monkeypatch.setattr(common, "generate", generate)
-    monkeypatch.setattr(grpo, "grpo_loss", lambda logp, **k: masks.extend(k["mask"].tolist()) or loss(logp, **k))
+    monkeypatch.setattr(
+        grpo, "grpo_loss", lambda logp, **k: masks.extend(k["mask"].tolist()) or loss(logp, **k)
+    )
     run("grpo", tmp_path, "steps=1")
     assert masks == [sampled] * 8 and logged(tmp_path, "tokens") == [3]
 
@@ -67,7 +96,9 @@ def test_groups_are_by_position_even_when_rows_share_a_prompt(tmp_path, monkeypa
     )
 
     def gradient(bonus):
-        data = write_rows(tmp_path / f"{bonus}.jsonl", [{"prompt": "1+1=", "bonus": b} for b in (0, bonus)])
+        data = write_rows(
+            tmp_path / f"{bonus}.jsonl", [{"prompt": "1+1=", "bonus": b} for b in (0, bonus)]
+        )
         words = [f"data={data}", f"rewards={{{tmp_path}/r.py:f: 1}}", "steps=1", "eval_every=0"]
         return gradients(monkeypatch, "grpo", *arguments("grpo", tmp_path / str(bonus), *words))[0]
 
@@ -76,9 +107,21 @@ def test_groups_are_by_position_even_when_rows_share_a_prompt(tmp_path, monkeypa
 
 def test_the_loss_scores_the_distribution_that_was_sampled(tmp_path, monkeypatch):
     drawn, seen, generate, loss = [], [], common.generate, grpo.grpo_loss
-    monkeypatch.setattr(common, "generate", lambda *args: drawn.append(generate(*args)) or drawn[-1])
-    monkeypatch.setattr(grpo, "grpo_loss", lambda p, **k: seen.append((p, k["old_logp"])) or loss(p, **k))
-    run("grpo", tmp_path, "steps=2", "eval_every=0", "temperature=0.7", "explore=true", "lora_rank=2")
+    monkeypatch.setattr(
+        common, "generate", lambda *args: drawn.append(generate(*args)) or drawn[-1]
+    )
+    monkeypatch.setattr(
+        grpo, "grpo_loss", lambda p, **k: seen.append((p, k["old_logp"])) or loss(p, **k)
+    )
+    run(
+        "grpo",
+        tmp_path,
+        "steps=2",
+        "eval_every=0",
+        "temperature=0.7",
+        "explore=true",
+        "lora_rank=2",
+    )
     hotter, noisy = (pad([c.logprobs for c in step], CPU)[0] for step in drawn)
     torch.testing.assert_close(seen[0][0], hotter)
     assert torch.equal(seen[1][1], noisy) and not torch.allclose(seen[1][0], noisy, atol=1e-3)
@@ -93,29 +136,59 @@ def test_later_updates_on_a_rollout_are_clipped(tmp_path):
     run("grpo", tmp_path / "one", "steps=2", "lr=0.05", "explore=true")
     run("grpo", tmp_path / "four", "steps=2", "lr=0.05", "updates_per_rollout=4")
     assert (
-        logged(tmp_path / "one", "clip_fraction") == [0, 0] and min(logged(tmp_path / "four", "clip_fraction")) > 0.05
+        logged(tmp_path / "one", "clip_fraction") == [0, 0]
+        and min(logged(tmp_path / "four", "clip_fraction")) > 0.05
     )
-    assert [grpo.exploration(grpo.Config(explore=True), step) for step in range(3)] == [(1, 0), (1.1, 0), (1, 0.03)]
+    assert [grpo.exploration(grpo.Config(explore=True), step) for step in range(3)] == [
+        (1, 0),
+        (1.1, 0),
+        (1, 0.03),
+    ]
 
 
 def test_gold_trains_but_never_enters_a_reported_reward(tmp_path):
-    small = ["grpo_gold", "warm_steps=0", "width=16", "steps=2", "eval_size=4", "max_new_tokens=3", "show_every=1"]
+    small = [
+        "grpo_gold",
+        "warm_steps=0",
+        "width=16",
+        "steps=2",
+        "eval_size=4",
+        "max_new_tokens=3",
+        "show_every=1",
+    ]
     call(
         "grpo", *small, "rewards={edit: 0.5, submit: 0.5}", f"out_dir={tmp_path}"
     )  # three tokens earn nothing, and gold earns 1
-    assert logged(tmp_path, "reward") == logged(tmp_path, "reward", "eval") == logged(tmp_path, "accuracy") == [0, 0]
+    assert (
+        logged(tmp_path, "reward")
+        == logged(tmp_path, "reward", "eval")
+        == logged(tmp_path, "accuracy")
+        == [0, 0]
+    )
     assert {sample["reward"] for sample in lines(tmp_path / "samples.jsonl")} == {0}
     assert min(logged(tmp_path, "grad_norm")) > 0 and logged(tmp_path, "clip_fraction") == [0, 0]
 
 
 def test_the_curriculum_unlocks_levels_in_turn(tmp_path):
-    run("grpo", tmp_path, "curriculum_steps=2", "steps=7", "show_every=1", "prompts_per_step=6", "eval_size=30")
+    run(
+        "grpo",
+        tmp_path,
+        "curriculum_steps=2",
+        "steps=7",
+        "show_every=1",
+        "prompts_per_step=6",
+        "eval_size=30",
+    )
     assert logged(tmp_path, "level") == [0, 0, 1, 1, 2, 2, 2]
     level = {row["prompt"]: row["level"] for row in load_task("lookup").rows("train")}
     assert {
-        level[s["prompt"]] for s in lines(tmp_path / "samples.jsonl") if s["split"] == "train" and s["step"] < 3
+        level[s["prompt"]]
+        for s in lines(tmp_path / "samples.jsonl")
+        if s["split"] == "train" and s["step"] < 3
     } == {0}
-    assert {f"accuracy/level_{n}" for n in range(3)} < set(json.loads((tmp_path / "report.json").read_text())["after"])
+    assert {f"accuracy/level_{n}" for n in range(3)} < set(
+        json.loads((tmp_path / "report.json").read_text())["after"]
+    )
 
 
 def test_hitting_the_length_cap_warns_once_by_key(tmp_path, capsys):
@@ -126,9 +199,14 @@ def test_hitting_the_length_cap_warns_once_by_key(tmp_path, capsys):
 def test_a_saved_model_can_be_the_start_and_a_wrong_path_is_an_error(tmp_path):
     run("grpo", tmp_path / "a", "model=lstm", "lr=0.01")
     run("grpo", tmp_path / "b", f"model={tmp_path}/a/final")
-    before, after = logged(tmp_path / "b", "entropy", "eval")[0], logged(tmp_path / "a", "entropy", "eval")
+    before, after = (
+        logged(tmp_path / "b", "entropy", "eval")[0],
+        logged(tmp_path / "a", "entropy", "eval"),
+    )
     assert before == after[-1] != after[0]
-    assert "there is no folder" in refusal(run, "grpo", tmp_path / "c", f"model={tmp_path}/a/finale")
+    assert "there is no folder" in refusal(
+        run, "grpo", tmp_path / "c", f"model={tmp_path}/a/finale"
+    )
 
 
 def test_a_task_of_the_users(tmp_path):
@@ -147,7 +225,8 @@ def test_a_task_of_the_users(tmp_path):
         if s["completion"].startswith("<flip>") and s["completion"].count("<stop>") == 2
     ]
     assert flips and all(
-        s["completion"].split("<stop>")[1] == s["completion"][6:].split("<stop>")[0].split("<flip>")[-1][::-1]
+        s["completion"].split("<stop>")[1]
+        == s["completion"][6:].split("<stop>")[0].split("<flip>")[-1][::-1]
         for s in flips
     )
 

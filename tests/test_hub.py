@@ -9,13 +9,20 @@ import torch
 from conftest import ARCHITECTURES
 from helpers import CPU, VARIED, assert_same_gradient, call, logged, randomise, refusal, write_rows
 from safetensors.torch import load_file, save_file
-from test_models import PROMPTS, REPLIES, assert_sampler_agrees_with_trainer, grads, sample, saved_bytes
+from test_models import (
+    PROMPTS,
+    REPLIES,
+    assert_sampler_agrees_with_trainer,
+    grads,
+    sample,
+    saved_bytes,
+)
 
 from models import lm, lora
 from models.prefix import completion_logprobs
 from models.tokenizer import HFTokenizer
 from models.transformer import Transformer
-from tasks.tools import Tools
+from tasks.kit.tools import Tools
 
 pytestmark = pytest.mark.slow
 IDS = torch.arange(5, 105)[None]
@@ -47,13 +54,17 @@ def theirs(folder):
 
 @torch.no_grad()
 def assert_same_logits(ours, other, atol=1e-4, ids=IDS):
-    torch.testing.assert_close(ours.head(ours(ids)[0][0]), other(ids).logits[0], atol=atol, rtol=1e-4)
+    torch.testing.assert_close(
+        ours.head(ours(ids)[0][0]), other(ids).logits[0], atol=atol, rtol=1e-4
+    )
 
 
 def edited(folder, tmp_path, name="config.json", drop=(), **keys):
     copy = shutil.copytree(folder, tmp_path / "edited", dirs_exist_ok=True)
     config = json.loads((copy / name).read_text()) | keys
-    (copy / name).write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+    (copy / name).write_text(
+        json.dumps({key: value for key, value in config.items() if key not in drop})
+    )
     return copy
 
 
@@ -62,18 +73,29 @@ def test_logits_and_gradients_match_transformers_alone_padded_and_cached(name, c
     ours, other = load(checkpoint(name)), theirs(checkpoint(name))
     assert isinstance(ours, Transformer) == (name not in ("sliding", "linear_rope", "moe", "gpt2"))
     assert_same_logits(ours, other)
-    logits = [other(torch.tensor([p + r])).logits[0, len(p) - 1 : -1] for p, r in zip(PROMPTS, REPLIES, strict=True)]
-    expected = torch.stack([x.log_softmax(-1)[range(len(r)), r].sum() for x, r in zip(logits, REPLIES, strict=True)])
+    logits = [
+        other(torch.tensor([p + r])).logits[0, len(p) - 1 : -1]
+        for p, r in zip(PROMPTS, REPLIES, strict=True)
+    ]
+    expected = torch.stack(
+        [x.log_softmax(-1)[range(len(r)), r].sum() for x, r in zip(logits, REPLIES, strict=True)]
+    )
     wanted = grads(other, expected.sum())
     kept = {}
     for ours.checkpointing in (False, True):
-        shared, kept[ours.checkpointing] = saved_bytes(lambda: completion_logprobs(ours, PROMPTS, REPLIES).sum(dim=1))
+        shared, kept[ours.checkpointing] = saved_bytes(
+            lambda: completion_logprobs(ours, PROMPTS, REPLIES).sum(dim=1)
+        )
         torch.testing.assert_close(shared, expected, atol=1e-4, rtol=1e-4)
         assert_same_gradient(grads(ours.network, shared.sum()), wanted)
     assert kept[True] < 0.6 * kept[False]
     tokenizer = HFTokenizer(checkpoint(name))
-    tokenizer.eos_ids = list(range(0, 290, 20))  # so that rows end, and leave the batch, at different times
-    assert_sampler_agrees_with_trainer(ours, PROMPTS * 2, sample(ours, PROMPTS * 2, tokenizer, temperature=0.7), 0.7)
+    tokenizer.eos_ids = list(
+        range(0, 290, 20)
+    )  # so that rows end, and leave the batch, at different times
+    assert_sampler_agrees_with_trainer(
+        ours, PROMPTS * 2, sample(ours, PROMPTS * 2, tokenizer, temperature=0.7), 0.7
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "llama3"])
@@ -81,14 +103,19 @@ def test_the_older_layout_of_rope_settings(name, checkpoint, tmp_path):
     rope = dict(json.loads((checkpoint(name) / "config.json").read_text())["rope_parameters"])
     old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope if name == "llama3" else None}
     assert_same_logits(
-        load(edited(checkpoint(name), tmp_path, drop=["rope_parameters"], **old)), theirs(checkpoint(name))
+        load(edited(checkpoint(name), tmp_path, drop=["rope_parameters"], **old)),
+        theirs(checkpoint(name)),
     )
 
 
 def test_real_checkpoints_match_transformers(smol, distilgpt2):
     for folder in (smol, distilgpt2):
         ids = torch.tensor(
-            [HFTokenizer(folder).encode("A baker sold 48 loaves in April, and half as many in May. " * 6)]
+            [
+                HFTokenizer(folder).encode(
+                    "A baker sold 48 loaves in April, and half as many in May. " * 6
+                )
+            ]
         )
         assert_same_logits(load(folder, lora_rank=2), theirs(folder), atol=1e-3, ids=ids)
 
@@ -102,8 +129,13 @@ def assert_same_ids(folder):
         assert ours.decode(ours.encode(text)) == text
     for chat in (CHAT, CHAT[1:]) if other.chat_template else ():
         ids = other.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        assert ours.encode_prompt(ours.prepare(chat[-1]["content"], "Be brief." * (len(chat) - 1))) == ids
-        assert ours.encode_prompt(ours.prepare(ours.render(chat, True))) == ids  # not wrapped again, and no second BOS
+        assert (
+            ours.encode_prompt(ours.prepare(chat[-1]["content"], "Be brief." * (len(chat) - 1)))
+            == ids
+        )
+        assert (
+            ours.encode_prompt(ours.prepare(ours.render(chat, True))) == ids
+        )  # not wrapped again, and no second BOS
         whole = [*chat, {"role": "assistant", "content": " hello"}]
         assert ours.encode_dialogue(chat, " hello") == other.apply_chat_template(whole)["input_ids"]
 
@@ -112,8 +144,14 @@ def test_token_ids_match_transformers(checkpoint, tmp_path):
     assert_same_ids(checkpoint("llama"))
     assert HFTokenizer(checkpoint("llama")).eos_ids == [0, 3]
     thinking = edited(checkpoint("llama"), tmp_path)
-    template = (thinking / "chat_template.jinja").read_text().replace("assistant\n", "assistant\n<think>\n")
-    template = template.replace("{{ m.content }}", "{% generation %}{{ m.content | tojson }}{% endgeneration %}")
+    template = (
+        (thinking / "chat_template.jinja")
+        .read_text()
+        .replace("assistant\n", "assistant\n<think>\n")
+    )
+    template = template.replace(
+        "{{ m.content }}", "{% generation %}{{ m.content | tojson }}{% endgeneration %}"
+    )
     (thinking / "chat_template.jinja").write_text(template)
     assert_same_ids(thinking)
 
@@ -125,8 +163,12 @@ def test_real_token_ids_match_transformers(smol, distilgpt2):
 
 def test_a_chat_template_cannot_leave_the_sandbox(checkpoint, tmp_path):
     folder = edited(checkpoint("llama"), tmp_path)
-    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    assert "SecurityError" in refusal(call, "grpo", *SMALL, f"model={folder}", f"out_dir={tmp_path}/run")
+    (folder / "chat_template.jinja").write_text(
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}"
+    )
+    assert "SecurityError" in refusal(
+        call, "grpo", *SMALL, f"model={folder}", f"out_dir={tmp_path}/run"
+    )
 
 
 def test_a_tool_marker_may_be_several_tokens(checkpoint):
@@ -142,19 +184,32 @@ def test_a_tool_marker_may_be_several_tokens(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("name", "rank"), [("llama", 4), ("qwen3", 4), ("gpt2", 4), ("moe", 4), ("llama", 0), ("moe", 0)]
+    ("name", "rank"),
+    [("llama", 4), ("qwen3", 4), ("gpt2", 4), ("moe", 4), ("llama", 0), ("moe", 0)],
 )
 def test_peft_loads_final_and_transformers_loads_export(name, rank, checkpoint, tmp_path):
     from peft import AutoPeftModelForCausalLM
 
-    words = [*SMALL, f"model={checkpoint(name)}", f"out_dir={tmp_path}", f"lora_rank={rank}", "lora_alpha=10"]
+    words = [
+        *SMALL,
+        f"model={checkpoint(name)}",
+        f"out_dir={tmp_path}",
+        f"lora_rank={rank}",
+        "lora_alpha=10",
+    ]
     ours = lm.load_trained(call("grpo", *words), None, CPU)
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert (ours.head(ours(IDS)[0][0]) - theirs(checkpoint(name))(IDS).logits[0]).abs().max() > 0.01
-    final = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final") if rank else theirs(tmp_path / "final")
+    final = (
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final")
+        if rank
+        else theirs(tmp_path / "final")
+    )
     assert_same_logits(ours, final)
     assert_same_logits(ours, theirs(tmp_path / "export"))
-    assert HFTokenizer(tmp_path / "export").render(CHAT, True) == HFTokenizer(checkpoint(name)).render(CHAT, True)
+    assert HFTokenizer(tmp_path / "export").render(CHAT, True) == HFTokenizer(
+        checkpoint(name)
+    ).render(CHAT, True)
 
 
 @pytest.fixture
@@ -162,7 +217,9 @@ def adapter(checkpoint, tmp_path):
     """A non-zero adapter that peft wrote, with dropout in its config."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=4, lora_alpha=6, lora_dropout=0.3, use_rslora=True, target_modules=["q_proj", "up_proj"])
+    config = LoraConfig(
+        r=4, lora_alpha=6, lora_dropout=0.3, use_rslora=True, target_modules=["q_proj", "up_proj"]
+    )
     model = randomise(get_peft_model(theirs(checkpoint("qwen2")), config), only="lora_B").eval()
     model.save_pretrained(tmp_path / "adapter")
     return model, tmp_path / "adapter"
@@ -171,15 +228,30 @@ def adapter(checkpoint, tmp_path):
 def test_a_peft_adapter_is_the_start_and_the_reference(adapter, checkpoint, tmp_path):
     model, folder = adapter
     assert_same_logits(load(folder, lora_rank=16), model)
-    assert_same_logits(load(checkpoint("qwen2"), adapter=str(folder)), model)  # merged, for full fine-tuning
+    assert_same_logits(
+        load(checkpoint("qwen2"), adapter=str(folder)), model
+    )  # merged, for full fine-tuning
     start = [f"model={checkpoint('qwen2')}", f"adapter={folder}"]
     call("grpo", *SMALL, *start, "beta=0.1", f"out_dir={tmp_path}/grpo")
-    call("lm_dpo", "lm_dpo_hf", *start, "steps=1", "eval_every=0", "device=cpu", f"out_dir={tmp_path}/dpo")
+    call(
+        "lm_dpo",
+        "lm_dpo_hf",
+        *start,
+        "steps=1",
+        "eval_every=0",
+        "device=cpu",
+        f"out_dir={tmp_path}/dpo",
+    )
     kl = logged(tmp_path / "grpo", "kl")
     assert kl[0] == pytest.approx(0, abs=1e-7) and kl[1] > 1e-5
     assert logged(tmp_path / "dpo", "loss") == pytest.approx([0.693147], abs=1e-5)
-    assert logged(tmp_path / "dpo", "grad_norm")[0] > 0 and logged(tmp_path / "grpo", "grad_norm")[0] > 0
-    assert "use_dora" in refusal(lambda: load(edited(folder, tmp_path, "adapter_config.json", use_dora=True)))
+    assert (
+        logged(tmp_path / "dpo", "grad_norm")[0] > 0
+        and logged(tmp_path / "grpo", "grad_norm")[0] > 0
+    )
+    assert "use_dora" in refusal(
+        lambda: load(edited(folder, tmp_path, "adapter_config.json", use_dora=True))
+    )
 
 
 @pytest.mark.parametrize(("name", "rank"), [("qwen3", 4), ("qwen3", 0), ("gpt2", 4)])
@@ -193,9 +265,16 @@ def test_under_bfloat16_small_steps_still_land(name, rank, checkpoint, tmp_path)
     start, saved = lm.load_model(cfg, None, CPU), load_file(cfg.checkpoints()[-1])
     assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
     assert all(p.dtype == torch.bfloat16 for p in start.parameters() if not p.requires_grad)
-    moved = [saved[f"model/{n}"] != p for n, p in start.named_parameters() if p.requires_grad and "proj" in n]
+    moved = [
+        saved[f"model/{n}"] != p
+        for n, p in start.named_parameters()
+        if p.requires_grad and "proj" in n
+    ]
     assert torch.cat([m.flatten() for m in moved]).float().mean() > 0.9
-    low, full = (completion_logprobs(m, [IDS[0].tolist()], REPLIES[:1]) for m in (start, load(checkpoint(name))))
+    low, full = (
+        completion_logprobs(m, [IDS[0].tolist()], REPLIES[:1])
+        for m in (start, load(checkpoint(name)))
+    )
     assert low.dtype == torch.float32 and 0 < (low - full).abs().max() < 0.05
     assert not isinstance(start, Transformer) or start.frequencies.dtype == torch.float32
 
@@ -204,34 +283,60 @@ def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monk
     import grpo
 
     gold = "<think>\nok</think>\n```bash\necho 1 > a.py\n```\n```bash\nsubmit now\n```"
-    row = {"prompt": "fix<think>\n", "completion": gold, "submit_command": "submit  now", "gold_paths": ["./a.py"]}
+    row = {
+        "prompt": "fix<think>\n",
+        "completion": gold,
+        "submit_command": "submit  now",
+        "gold_paths": ["./a.py"],
+    }
     words = [
         "grpo_gold",
         f"model={checkpoint('llama')}",
         f"data={write_rows(tmp_path / 'rows.jsonl', [row])}",
         "chat=false",
     ]
-    cfg = call("grpo", *words, "steps=1", "eval_every=0", "max_new_tokens=4", "device=cpu", f"out_dir={tmp_path}/run")
+    cfg = call(
+        "grpo",
+        *words,
+        "steps=1",
+        "eval_every=0",
+        "max_new_tokens=4",
+        "device=cpu",
+        f"out_dir={tmp_path}/run",
+    )
     setup = grpo.prepare(cfg)
-    assert setup.tokenizer.decode(setup.train[0].gold, keep_special=True) == gold.removeprefix("<think>\n") + "<|end|>"
+    assert (
+        setup.tokenizer.decode(setup.train[0].gold, keep_special=True)
+        == gold.removeprefix("<think>\n") + "<|end|>"
+    )
     assert grpo.rollouts(cfg, setup, None, setup.train, 1, [True])[1][0]["accuracy"] == 1
-    assert logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
+    assert (
+        logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
+    )
 
 
 def test_checkpoints_that_cannot_be_trusted_are_refused(checkpoint, tmp_path, monkeypatch):
     folder = edited(checkpoint("llama"), tmp_path)
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     save_file(weights | {"model.extra.bias": torch.ones(1)}, folder / "model.safetensors")
     assert "model.extra.bias" in refusal(load, folder)
-    save_file({k: v for k, v in weights.items() if k != "model.norm.weight"}, folder / "model.safetensors")
+    save_file(
+        {k: v for k, v in weights.items() if k != "model.norm.weight"}, folder / "model.safetensors"
+    )
     assert "lacks the weight model.norm.weight" in refusal(load, folder)
     (folder / "model.safetensors").write_bytes(b"cut short")
     assert "not a whole safetensors" in refusal(load, folder)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert "never loaded" in refusal(load, folder)
-    assert "quantised" in refusal(load, edited(checkpoint("llama"), tmp_path, quantization_config={}))
+    assert "quantised" in refusal(
+        load, edited(checkpoint("llama"), tmp_path, quantization_config={})
+    )
 
-    remote = edited(checkpoint("llama"), tmp_path, model_type="mine", auto_map={"AutoConfig": "mine.Config"})
+    remote = edited(
+        checkpoint("llama"), tmp_path, model_type="mine", auto_map={"AutoConfig": "mine.Config"}
+    )
     (remote / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert "cannot load" in refusal(load, remote) and not (tmp_path / "ran").exists()
     sliding = checkpoint("sliding")
@@ -240,15 +345,26 @@ def test_checkpoints_that_cannot_be_trusted_are_refused(checkpoint, tmp_path, mo
     assert "sliding window" in message and 'pip install ".[transformers]"' in message
 
 
-def test_a_prompt_longer_than_the_context_is_refused_before_the_weights_load(checkpoint, tmp_path, monkeypatch):
+def test_a_prompt_longer_than_the_context_is_refused_before_the_weights_load(
+    checkpoint, tmp_path, monkeypatch
+):
     monkeypatch.setattr(lm, "load_model", None)
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "hi"}, {"prompt": "x y " * 100}])
-    message = refusal(call, "grpo", *SMALL, f"model={checkpoint('llama')}", f"data={data}", f"out_dir={tmp_path}/run")
+    message = refusal(
+        call,
+        "grpo",
+        *SMALL,
+        f"model={checkpoint('llama')}",
+        f"data={data}",
+        f"out_dir={tmp_path}/run",
+    )
     assert "line 2" in message and "context of 128" in message
 
 
 def test_lora_on_gpt2_skips_the_tied_head(checkpoint):
-    names = {name.split(".")[-1] for name in lora.lora_layers(load(checkpoint("gpt2"), lora_rank=2))}
+    names = {
+        name.split(".")[-1] for name in lora.lora_layers(load(checkpoint("gpt2"), lora_rank=2))
+    }
     assert names == {"c_attn", "c_proj", "c_fc"}
 
 

@@ -13,8 +13,8 @@ from helpers import SCRIPTS, arguments, refusal, run
 import common
 import grpo
 from models import audio, lm
-from tasks import files
-from tasks.files import read_rows
+from tasks.kit import files
+from tasks.kit.files import read_rows
 
 ROWS = [{"prompt": 'é, "q"; a\u2028b\nc', "answer": "007"}, {"prompt": "1e5", "answer": "true"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -22,7 +22,9 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def table(delimiter=",", header=("prompt", "answer")):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *(row.values() for row in ROWS)]
+    )
     return text.getvalue()
 
 
@@ -44,7 +46,10 @@ def test_every_way_of_saving_gives_the_same_rows(name, tmp_path):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
         for newline in ("\n", "\r\n"):
             data = TEXTS[name].replace("\n", newline).encode(encoding)
-            for path, content in ((tmp_path / name, data), (tmp_path / f"{name}.gz", gzip.compress(data))):
+            for path, content in (
+                (tmp_path / name, data),
+                (tmp_path / f"{name}.gz", gzip.compress(data)),
+            ):
                 path.write_bytes(content)
                 assert read_rows(path) == ROWS, (encoding, newline)
 
@@ -96,10 +101,13 @@ def test_a_broken_file_is_named_with_its_line(name, content, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", b'{"prompt": "'), ("a.json", b'[{"prompt": "'), ("a.csv", b"prompt\n")]
+    ("name", "start"),
+    [("a.jsonl", b'{"prompt": "'), ("a.json", b'[{"prompt": "'), ("a.csv", b"prompt\n")],
 )
 def test_a_huge_row_is_refused_without_being_held(name, start, tmp_path):
-    (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(b"x" * 10**7) * 200)  # 2 GB unpacked
+    (tmp_path / name).write_bytes(
+        gzip.compress(start) + gzip.compress(b"x" * 10**7) * 200
+    )  # 2 GB unpacked
     tracemalloc.start()
     message, peak = refusal(read_rows, tmp_path / name), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -115,14 +123,14 @@ def test_rows_that_straddle_the_read_buffer(tmp_path, monkeypatch):
 
 def load(tmp_path, text, *words):
     (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return common.load_config(grpo.Config, [str(tmp_path / "c.yaml"), f"out_dir={tmp_path}/run", *words])
+    return common.load_config(
+        grpo.Config, [str(tmp_path / "c.yaml"), f"out_dir={tmp_path}/run", *words]
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_values_are_read_by_type(encoding, tmp_path):
-    text = (
-        "lr: 1e-5\r\nsteps: 1e3\r\nchat: false\r\nsystem_prompt: 007\r\nrewards: {a: 1, b: 2}\r\nlora_targets: [x]\r\n"
-    )
+    text = "lr: 1e-5\r\nsteps: 1e3\r\nchat: false\r\nsystem_prompt: 007\r\nrewards: {a: 1, b: 2}\r\nlora_targets: [x]\r\n"
     cfg = load(
         tmp_path,
         text.encode(encoding),
@@ -132,7 +140,13 @@ def test_config_values_are_read_by_type(encoding, tmp_path):
         "explore=Yes",
         "mode=sample",
     )
-    assert (cfg.lr, cfg.steps, cfg.chat, cfg.system_prompt, cfg.explore) == (1e-5, 1000, "false", "007", True)
+    assert (cfg.lr, cfg.steps, cfg.chat, cfg.system_prompt, cfg.explore) == (
+        1e-5,
+        1000,
+        "false",
+        "007",
+        True,
+    )
     assert (cfg.rewards, cfg.lora_targets, cfg.prompt) == ({"c.py:f": 3}, ["q", "v"], "a: {b} #1")
 
 
@@ -162,8 +176,17 @@ def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypat
     monkeypatch.setattr(lm, "load_model", None)
     monkeypatch.setattr(audio, "load_model", None)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}\n')
-    assert "rows.jsonl, line 2: no prompt" in refusal(run, script, tmp_path / "run", f"data={tmp_path}/rows.jsonl")
-    for key in ("data", "eval_data", "model", "task", "device", "weights" if script == "flow_dpo" else "adapter"):
+    assert "rows.jsonl, line 2: no prompt" in refusal(
+        run, script, tmp_path / "run", f"data={tmp_path}/rows.jsonl"
+    )
+    for key in (
+        "data",
+        "eval_data",
+        "model",
+        "task",
+        "device",
+        "weights" if script == "flow_dpo" else "adapter",
+    ):
         assert refusal(run, script, tmp_path / "run", f"{key}=./no/such/thing").startswith(key)
     assert "no Python file" in refusal(run, script, tmp_path / "run", "rewards={gone.py:f: 1}")
     assert not (tmp_path / "run").exists()

@@ -12,20 +12,36 @@ EXTRAS = ["transformers", "peft", "trl", "diffusers", "pyarrow", "matplotlib", "
 
 
 def without(modules, program):
-    return [sys.executable, "-c", f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n{program}"]
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n{program}",
+    ]
 
 
 def test_it_trains_when_installed_from_a_git_url(tmp_path):
     """pip builds a wheel from the URL and installs that."""
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"),
+    )
     for words in (
         ["init"],
         ["add", "."],
         ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "x"],
     ):
         finish(["git", *words], cwd=source)
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+    ]
     finish([*pip, "--target", site, f"git+file://{source}"])
     shutil.rmtree(source)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"plainloop", "bin"}
@@ -37,7 +53,9 @@ def test_it_trains_when_installed_from_a_git_url(tmp_path):
     assert (tmp_path / "run/final/model.safetensors").exists()
     assert (
         str(site)
-        in finish([sys.executable, "-c", "import plainloop.__main__ as m; print(m.__file__)"], cwd=site).stdout
+        in finish(
+            [sys.executable, "-c", "import plainloop.__main__ as m; print(m.__file__)"], cwd=site
+        ).stdout
     )
 
 
@@ -58,5 +76,13 @@ def test_smollm2_trains_without_transformers(smol, tmp_path):
         "eval_every=0",
         VARIED,
     ]
-    finish(without(EXTRAS, f"import common, grpo; grpo.main(common.load_config(grpo.Config, {words!r}))"), cwd=ROOT)
-    assert logged(tmp_path, "grad_norm")[0] > 0 and (tmp_path / "final/adapter_model.safetensors").exists()
+    finish(
+        without(
+            EXTRAS, f"import common, grpo; grpo.main(common.load_config(grpo.Config, {words!r}))"
+        ),
+        cwd=ROOT,
+    )
+    assert (
+        logged(tmp_path, "grad_norm")[0] > 0
+        and (tmp_path / "final/adapter_model.safetensors").exists()
+    )

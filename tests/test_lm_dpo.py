@@ -2,23 +2,41 @@ import json
 import math
 
 import pytest
-from helpers import ROOT, arguments, assert_same_gradient, gradients, lines, logged, refusal, run, write_rows
+from helpers import (
+    ROOT,
+    arguments,
+    assert_same_gradient,
+    gradients,
+    lines,
+    logged,
+    refusal,
+    run,
+    write_rows,
+)
 
 import lm_dpo
 from lm_dpo import Config, pick_pairs
 from models.tokenizer import CharTokenizer
-from tasks.files import Row
-from tasks.preferences import encode_pairs, preference_row
+from tasks.kit.files import Row
+from tasks.kit.preferences import encode_pairs, preference_row
 
-PAIRS = [{"prompt": f"q{i}" * (i % 3 + 1), "chosen": "yes" * (i + 1), "rejected": f"no{i}"} for i in range(8)]
+PAIRS = [
+    {"prompt": f"q{i}" * (i % 3 + 1), "chosen": "yes" * (i + 1), "rejected": f"no{i}"}
+    for i in range(8)
+]
 WEIGHTS = [0.1, 3, 0, 1, 7, 0.5, 2, 1.4]
-USER, GOOD, BAD = ({"role": r, "content": c} for r, c in (("user", "hi"), ("assistant", "good"), ("assistant", "bad")))
+USER, GOOD, BAD = (
+    {"role": r, "content": c}
+    for r, c in (("user", "hi"), ("assistant", "good"), ("assistant", "bad"))
+)
 
 
 def first_gradients(monkeypatch, tmp_path, name, rows, *words):
     data = write_rows(tmp_path / f"{name}.jsonl", rows)
     return gradients(
-        monkeypatch, "lm_dpo", *arguments("lm_dpo", tmp_path / name, f"data={data}", "eval_every=0", "lr=0", *words)
+        monkeypatch,
+        "lm_dpo",
+        *arguments("lm_dpo", tmp_path / name, f"data={data}", "eval_every=0", "lr=0", *words),
     )
 
 
@@ -30,11 +48,20 @@ def test_weights_are_exact_at_any_batch_size(tmp_path, monkeypatch):
     whole = gradient("whole", weighted, "steps=1", "pairs_per_step=8")[0]
     singles = gradient("singles", weighted, "steps=8", "pairs_per_step=1")
     assert_same_gradient({name: sum(g[name] for g in singles) / 8 for name in whole}, whole)
-    assert_same_gradient(gradient("micro", weighted, "steps=1", "pairs_per_step=8", "micro_batch=3")[0], whole)
-    # And by hand, from eight runs that know nothing of weights.
-    alone = [gradient(f"alone{i}", [pair], "steps=1", "pairs_per_step=1")[0] for i, pair in enumerate(PAIRS)]
     assert_same_gradient(
-        {n: sum(w * g[n] for w, g in zip(WEIGHTS, alone, strict=True)) / sum(WEIGHTS) for n in whole}, whole
+        gradient("micro", weighted, "steps=1", "pairs_per_step=8", "micro_batch=3")[0], whole
+    )
+    # And by hand, from eight runs that know nothing of weights.
+    alone = [
+        gradient(f"alone{i}", [pair], "steps=1", "pairs_per_step=1")[0]
+        for i, pair in enumerate(PAIRS)
+    ]
+    assert_same_gradient(
+        {
+            n: sum(w * g[n] for w, g in zip(WEIGHTS, alone, strict=True)) / sum(WEIGHTS)
+            for n in whole
+        },
+        whole,
     )
 
 
@@ -49,20 +76,35 @@ def test_a_bad_weight_is_refused_by_line(bad, tmp_path):
 def test_the_reference_is_not_asked_again_in_later_epochs(tmp_path, monkeypatch):
     asked, logprobs = [], lm_dpo.pair_logprobs
     monkeypatch.setattr(
-        lm_dpo, "pair_logprobs", lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p)
+        lm_dpo,
+        "pair_logprobs",
+        lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p),
     )
     data = write_rows(tmp_path / "rows.jsonl", PAIRS)
-    run("lm_dpo", tmp_path / "run", f"data={data}", "eval_every=0", "epochs=3", "pairs_per_step=3", "nll_weight=0")
+    run(
+        "lm_dpo",
+        tmp_path / "run",
+        f"data={data}",
+        "eval_every=0",
+        "epochs=3",
+        "pairs_per_step=3",
+        "nll_weight=0",
+    )
     assert [sum(n for policy, n in asked if policy == kind) for kind in (False, True)] == [8, 24]
     assert logged(tmp_path / "run", "loss")[0] == pytest.approx(math.log(2))
 
 
 def test_pairing():
-    texts, rewards = ["a b", "a b", "a c", "x y", "z z", "z", "q"], [0.9, 1.0, 0.8, 0.7, 0.1, 0.0, 0.2]
+    texts, rewards = (
+        ["a b", "a b", "a c", "x y", "z z", "z", "q"],
+        [0.9, 1.0, 0.8, 0.7, 0.1, 0.0, 0.2],
+    )
     weighted = Config(weighting="deviation")
     assert pick_pairs(Config(), texts, rewards, "plain") == [(1, 5, 1.0)]
     assert pick_pairs(Config(), texts, rewards, "divpo") == [(3, 4, 1.0)]
-    picks = pick_pairs(weighted, texts, rewards, "multi")  # mean distances among the good: 1/2, 1/2, 2/3, 1
+    picks = pick_pairs(
+        weighted, texts, rewards, "multi"
+    )  # mean distances among the good: 1/2, 1/2, 2/3, 1
     assert [pick[:2] for pick in picks] == [(0, 4), (1, 5), (2, 6), (3, 4)]
     assert [pick[2] for pick in picks] == pytest.approx([0, 0, 1 / 3, 1])
     assert pick_pairs(weighted, ["a", "b", "c"], [1, 1, 0], "multi") == [(0, 2, 0.5), (1, 2, 0.5)]
@@ -75,9 +117,15 @@ def test_pairing():
 
 def test_distance_by_ngrams_or_the_users_embedding(tmp_path):
     assert lm_dpo.deviations(Config(), ["a b c", "c b a"]).tolist() == [0, 0]
-    assert lm_dpo.deviations(Config(ngram=2), ["a b c", "a b d"]).tolist() == pytest.approx([0.5, 0.5])
-    (tmp_path / "e.py").write_text("def embed(texts): return [[len(t) == 1, len(t) > 1] for t in texts]")
-    assert lm_dpo.deviations(Config(distance=f"{tmp_path}/e.py:embed"), ["a", "b", "cc"]).tolist() == [0.5, 0.5, 1]
+    assert lm_dpo.deviations(Config(ngram=2), ["a b c", "a b d"]).tolist() == pytest.approx(
+        [0.5, 0.5]
+    )
+    (tmp_path / "e.py").write_text(
+        "def embed(texts): return [[len(t) == 1, len(t) > 1] for t in texts]"
+    )
+    assert lm_dpo.deviations(
+        Config(distance=f"{tmp_path}/e.py:embed"), ["a", "b", "cc"]
+    ).tolist() == [0.5, 0.5, 1]
 
 
 def test_the_pairs_that_a_run_wrote_train_the_same_run(tmp_path):
@@ -91,7 +139,10 @@ def test_the_pairs_that_a_run_wrote_train_the_same_run(tmp_path):
 
 def test_pairs_from_scored_responses_in_either_form(tmp_path):
     wide = [{"prompt": "p", "responses": ["aa", "b", "ccc"], "scores": [1, 0, 0.4]}]
-    long = [{"prompt": "p", "response": text, "score": score} for text, score in (("aa", 1), ("b", 0), ("ccc", 0.4))]
+    long = [
+        {"prompt": "p", "response": text, "score": score}
+        for text, score in (("aa", 1), ("b", 0), ("ccc", 0.4))
+    ]
     for name, rows in (("wide", wide), ("long", long)):
         run(
             "lm_dpo",
@@ -100,30 +151,44 @@ def test_pairs_from_scored_responses_in_either_form(tmp_path):
             "pairing=plain",
             "eval_every=0",
         )
-        assert [(p["chosen"], p["rejected"]) for p in lines(tmp_path / name / "pairs.jsonl")] == [("aa", "b")]
+        assert [(p["chosen"], p["rejected"]) for p in lines(tmp_path / name / "pairs.jsonl")] == [
+            ("aa", "b")
+        ]
 
 
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
         ({"prompt": "hi", "chosen": "good", "rejected": "bad"}, ("hi", "good", "bad")),
-        ({"instruction": "do", "input": "it", "output": "x", "chosen": "a", "rejected": "b"}, ("do\n\nit", "a", "b")),
+        (
+            {"instruction": "do", "input": "it", "output": "x", "chosen": "a", "rejected": "b"},
+            ("do\n\nit", "a", "b"),
+        ),
         (
             {"instruction": "hi", "history": [["hi", "bad"]], "chosen": "a", "rejected": "b"},
             ([USER, BAD, USER], "a", "b"),
         ),
         ({"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]}, ([USER], [GOOD], [BAD])),
-        ({"prompt": "hi", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, ([USER], [GOOD], [BAD])),
+        (
+            {"prompt": "hi", "chosen": [USER, GOOD], "rejected": [USER, BAD]},
+            ([USER], [GOOD], [BAD]),
+        ),
         (
             {"chosen": [USER, BAD, USER, GOOD], "rejected": json.dumps([USER, BAD, USER, BAD])},
             ([USER, BAD, USER], [GOOD], [BAD]),
         ),
         (
-            {"conversations": [{"from": "human", "value": "hi"}], "chosen": {"from": "gpt", "value": "good"}}
+            {
+                "conversations": [{"from": "human", "value": "hi"}],
+                "chosen": {"from": "gpt", "value": "good"},
+            }
             | {"rejected": {"from": "gpt", "value": "bad"}},
             ([USER], [GOOD], [BAD]),
         ),
-        ({"chosen": "The sky is blue", "rejected": "The sky is black"}, ("The sky is", " blue", " black")),
+        (
+            {"chosen": "The sky is blue", "rejected": "The sky is black"},
+            ("The sky is", " blue", " black"),
+        ),
     ],
 )
 def test_preference_formats(row, expected):

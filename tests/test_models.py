@@ -13,7 +13,7 @@ from models import lm, lora, matmul, prefix, soap
 from models.prefix import completion_logprobs
 from models.tokenizer import CharTokenizer
 from models.transformer import RMSNorm
-from tasks.tools import Tools
+from tasks.kit.tools import Tools
 
 TOKENIZER = CharTokenizer(["<calc>", "<stop>"])
 PROMPTS = [[5, 6, 7, 8, 9], [0], [5, 6, 7, 8, 9], [3, 0, 4]]
@@ -23,7 +23,12 @@ both_kinds = pytest.mark.parametrize("kind", ["llama", "char_lstm"])
 
 def tiny(kind="llama", vocab=TOKENIZER.size):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     return lm.build({"model_type": kind, "vocab_size": vocab, "num_key_value_heads": 2} | sizes)
 
 
@@ -42,14 +47,19 @@ def one_by_one(model, prompt, reply):
 @both_kinds
 def test_shared_prompts_give_the_values_and_gradients_of_plain_rows(kind):
     model = tiny(kind)
-    shared, alone = completion_logprobs(model, PROMPTS, REPLIES), list(map(one_by_one, [model] * 4, PROMPTS, REPLIES))
+    shared, alone = (
+        completion_logprobs(model, PROMPTS, REPLIES),
+        list(map(one_by_one, [model] * 4, PROMPTS, REPLIES)),
+    )
     torch.testing.assert_close(shared, torch.nn.utils.rnn.pad_sequence(alone, batch_first=True))
     assert_same_gradient(grads(model, shared.sum()), grads(model, torch.cat(alone).sum()))
 
 
 def test_a_prompt_is_computed_once():
     model, counted = tiny(), []
-    model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, __: counted.append(len(inputs[0])))
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _, inputs, __: counted.append(len(inputs[0]))
+    )
     completion_logprobs(model, PROMPTS, REPLIES)
     assert counted == [5 + 1 + 3 + sum(len(reply) - 1 for reply in REPLIES)]
 
@@ -58,7 +68,11 @@ def test_a_prompt_is_computed_once():
 def test_what_the_padding_holds_changes_nothing(kind, monkeypatch):
     model, pad = tiny(kind), prefix.pad
     before = completion_logprobs(model, PROMPTS, REPLIES)
-    monkeypatch.setattr(prefix, "pad", lambda *a, **k: (pad(*a, **k)[0].where(pad(*a, **k)[1], 256), pad(*a, **k)[1]))
+    monkeypatch.setattr(
+        prefix,
+        "pad",
+        lambda *a, **k: (pad(*a, **k)[0].where(pad(*a, **k)[1], 256), pad(*a, **k)[1]),
+    )
     assert torch.equal(before, completion_logprobs(model, PROMPTS, REPLIES))
 
 
@@ -69,7 +83,9 @@ def sample(model, prompts, tokenizer=TOKENIZER, first=0, **options):
 
 def assert_sampler_agrees_with_trainer(model, prompts, drawn, temperature):
     recomputed = completion_logprobs(model, prompts, [c.ids for c in drawn], temperature)
-    torch.testing.assert_close(recomputed, prefix.pad([c.logprobs for c in drawn], CPU)[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        recomputed, prefix.pad([c.logprobs for c in drawn], CPU)[0], atol=1e-4, rtol=1e-4
+    )
 
 
 @both_kinds
@@ -82,21 +98,34 @@ def test_the_sampler_stops_at_any_end_token_and_its_logprobs_are_the_trainers(ki
     for c in drawn:
         assert [i in tokenizer.eos_ids for i in c.ids] == [False] * (len(c.ids) - 1) + [c.finished]
     for i in (1, 7):  # a row draws the same alone as in a batch
-        assert sample(model, [PROMPTS[i % 4]], tokenizer, first=i, temperature=0.7)[0].ids == drawn[i].ids
+        assert (
+            sample(model, [PROMPTS[i % 4]], tokenizer, first=i, temperature=0.7)[0].ids
+            == drawn[i].ids
+        )
 
 
 def test_logprobs_under_noise_are_those_of_the_noisy_distribution():
     model = tiny()
     drawn = sample(model, PROMPTS[:1], max_new_tokens=1, noise=0.5)[0]
     logits = model.head(prefix.prefill(model, PROMPTS[:1])[0])[0]
-    noise = 0.5 * torch.from_numpy(common.rng(0, "test", 0).standard_normal(TOKENIZER.size, np.float32))
-    assert drawn.logprobs[0] == pytest.approx((logits + noise).log_softmax(0)[drawn.ids[0]].item(), abs=1e-5)
+    noise = 0.5 * torch.from_numpy(
+        common.rng(0, "test", 0).standard_normal(TOKENIZER.size, np.float32)
+    )
+    assert drawn.logprobs[0] == pytest.approx(
+        (logits + noise).log_softmax(0)[drawn.ids[0]].item(), abs=1e-5
+    )
 
 
-@pytest.mark.parametrize(("top_p", "expected"), [(1, [0.1, 0.4, 0, 0.2, 0.3]), (0.65, [0, 4 / 7, 0, 0, 3 / 7])])
+@pytest.mark.parametrize(
+    ("top_p", "expected"), [(1, [0.1, 0.4, 0, 0.2, 0.3]), (0.65, [0, 4 / 7, 0, 0, 3 / 7])]
+)
 def test_tokens_are_drawn_with_their_probabilities(top_p, expected):
-    clocks = torch.from_numpy(np.random.default_rng(0).standard_exponential((40000, 2, 3), np.float32))
-    tokens = common.draw_tokens(torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).expand(40000, 5), clocks, top_p)
+    clocks = torch.from_numpy(
+        np.random.default_rng(0).standard_exponential((40000, 2, 3), np.float32)
+    )
+    tokens = common.draw_tokens(
+        torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).expand(40000, 5), clocks, top_p
+    )
     assert (tokens.bincount(minlength=5) / 40000).tolist() == pytest.approx(expected, abs=0.01)
 
 
@@ -107,14 +136,16 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
     model = tiny(kind)
     model.lm_head = torch.nn.Linear(16, TOKENIZER.size)
     model.lm_head.bias.data[[257, 258]] += 4  # make the markers likely
-    drawn = sample(model, PROMPTS * 2, temperature=0.7, tools=Tools({"<calc>": lambda _: "RESULT"}, "<stop>"))
+    drawn = sample(
+        model, PROMPTS * 2, temperature=0.7, tools=Tools({"<calc>": lambda _: "RESULT"}, "<stop>")
+    )
     assert_sampler_agrees_with_trainer(model, PROMPTS * 2, drawn, 0.7)
     assert sum(len(c.tool_calls) for c in drawn) > 4
     for c in drawn:
         forced = TOKENIZER.decode([i for i, own in zip(c.ids, c.sampled, strict=True) if not own])
-        assert ("RESULT<stop>" * len(c.tool_calls)).startswith(forced) and forced.count("<stop>") >= len(
-            c.tool_calls
-        ) - 1
+        assert ("RESULT<stop>" * len(c.tool_calls)).startswith(forced) and forced.count(
+            "<stop>"
+        ) >= len(c.tool_calls) - 1
     logp, mask = (
         completion_logprobs(model, PROMPTS * 2, [c.ids for c in drawn]),
         prefix.pad([c.sampled for c in drawn], CPU)[0],
@@ -136,9 +167,15 @@ def saved_bytes(function):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, monkeypatch):
-    model, hidden, targets = tiny(vocab=2000), torch.randn(700, 16, requires_grad=True), torch.randint(2000, (700,))
+    model, hidden, targets = (
+        tiny(vocab=2000),
+        torch.randn(700, 16, requires_grad=True),
+        torch.randint(2000, (700,)),
+    )
     model.requires_grad_(not frozen)
-    plain, plain_bytes = saved_bytes(lambda: (model.head(hidden) / 0.7).log_softmax(-1)[range(700), targets])
+    plain, plain_bytes = saved_bytes(
+        lambda: (model.head(hidden) / 0.7).log_softmax(-1)[range(700), targets]
+    )
     monkeypatch.setattr(prefix, "CHUNK", 1)
     chunked, chunked_bytes = saved_bytes(lambda: prefix.token_logprobs(model, hidden, targets, 0.7))
     torch.testing.assert_close(chunked, plain)
@@ -163,10 +200,15 @@ def test_activation_checkpointing_keeps_less_and_gives_lora_the_same_gradient():
 def test_one_pass_over_prompts_and_replies_equals_two(prompts):
     model, replies = tiny(), prefix.pad([[5, 6], [7], [8, 9, 1]], "cpu")
     real = torch.nn.functional.pad(replies[1], (1, 0), value=True)
-    one, two = (cls.fan_out(model, *prefix.distinct(prompts, "cpu"), replies)[real] for cls in (type(model), prefix.LM))
+    one, two = (
+        cls.fan_out(model, *prefix.distinct(prompts, "cpu"), replies)[real]
+        for cls in (type(model), prefix.LM)
+    )
     torch.testing.assert_close(one, two)
     weights, body = torch.randn_like(one), list(model.model.parameters())
-    torch.testing.assert_close(*(torch.autograd.grad(y, body, weights) for y in (one, two)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, body, weights) for y in (one, two)), atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -177,14 +219,19 @@ def test_merging_to_sample_is_the_same_policy_and_is_undone_exactly(dtype):
     before, logp = copy.deepcopy(model.state_dict()), completion_logprobs(model, PROMPTS, REPLIES)
     with pytest.raises(KeyboardInterrupt), lora.merged(model):
         assert bool(lora.lora_layers(model)) == (dtype == torch.bfloat16)
-        torch.testing.assert_close(completion_logprobs(model, PROMPTS, REPLIES), logp, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            completion_logprobs(model, PROMPTS, REPLIES), logp, atol=1e-4, rtol=1e-4
+        )
         raise KeyboardInterrupt
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_the_hand_written_norm_equals_pytorchs():
     norm, x = randomise(RMSNorm(8, 0.1)), torch.randn(5, 3, 8, requires_grad=True)
-    results, dy = [norm(x), torch.nn.functional.rms_norm(x, (8,), norm.weight, 0.1)], torch.randn(5, 3, 8)
+    results, dy = (
+        [norm(x), torch.nn.functional.rms_norm(x, (8,), norm.weight, 0.1)],
+        torch.randn(5, 3, 8),
+    )
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(y, [x, norm.weight], dy) for y in results))
 
@@ -262,14 +309,22 @@ def test_the_char_tokenizer_round_trips():
 def test_advantages():
     advantages = common.group_advantages
     rewards = torch.tensor([[0.0, 1.0, 2.0], [1.0, math.nan, 5.0], [math.nan] * 3])
-    assert advantages(rewards, "none").tolist() == [[-1, 0, 1], [-2, 0, 2], [0, 0, 0]]  # None is left out of its group
+    assert advantages(rewards, "none").tolist() == [
+        [-1, 0, 1],
+        [-2, 0, 2],
+        [0, 0, 0],
+    ]  # None is left out of its group
     assert advantages(rewards)[:2, 2].tolist() == pytest.approx([1, 2 / 8**0.5], abs=2e-4)
     assert advantages(rewards, "batch")[0, 2].item() == pytest.approx(1 / 3.7**0.5, abs=2e-4)
-    torch.testing.assert_close(advantages(rewards + torch.tensor([[100.0], [0], [0]])), advantages(rewards))
+    torch.testing.assert_close(
+        advantages(rewards + torch.tensor([[100.0], [0], [0]])), advantages(rewards)
+    )
     for value, count in ((0.35, 7), (21.2, 32)):
         assert not advantages(torch.full((2, count), value), fallback=True).any()
     tied = torch.tensor([[0.0, 0.0], [1.0, 1.0]])
-    assert advantages(tied, fallback=True).flatten().tolist() == pytest.approx([-0.866, -0.866, 0.866, 0.866], abs=1e-3)
+    assert advantages(tied, fallback=True).flatten().tolist() == pytest.approx(
+        [-0.866, -0.866, 0.866, 0.866], abs=1e-3
+    )
     assert not advantages(tied).any()
     assert torch.equal(advantages(rewards, fallback=True), advantages(rewards))
 
@@ -283,7 +338,8 @@ def test_every_epoch_draws_every_row_once():
 def test_learning_rate_schedules():
     def rates(decay):
         return [
-            common.learning_rate(common.RunConfig(lr=1, steps=6, lr_warmup=2, lr_decay=decay), s) for s in range(1, 7)
+            common.learning_rate(common.RunConfig(lr=1, steps=6, lr_warmup=2, lr_decay=decay), s)
+            for s in range(1, 7)
         ]
 
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]

@@ -21,10 +21,14 @@ def rows(tmp_path, count):
 
 
 def assert_same_run(a, b):
-    assert logged(a, "grad_norm") == pytest.approx(logged(b, "grad_norm"), rel=1e-3) and min(logged(b, "grad_norm")) > 0
+    assert (
+        logged(a, "grad_norm") == pytest.approx(logged(b, "grad_norm"), rel=1e-3)
+        and min(logged(b, "grad_norm")) > 0
+    )
     for ours, theirs in zip(lines(a / "samples.jsonl"), lines(b / "samples.jsonl"), strict=True):
         assert ours == {
-            k: pytest.approx(v, rel=1e-3, abs=1e-3) if isinstance(v, float) else v for k, v in theirs.items()
+            k: pytest.approx(v, rel=1e-3, abs=1e-3) if isinstance(v, float) else v
+            for k, v in theirs.items()
         }
 
 
@@ -42,8 +46,14 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
 def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     """One row and two samples a step, so that a third rank has nothing to train on."""
     words = [rows(tmp_path, 1), "show_every=1", "eval_every=0"]
-    words += ["pairs_per_step=2", "weighting=none"] if script == "lm_dpo" else ["prompts_per_step=1", "group_size=2"]
-    words += {"flow_dpo": ["lora_rank=2", "online=false"], "grpo": ["temperature=1.5"]}.get(script, [])
+    words += (
+        ["pairs_per_step=2", "weighting=none"]
+        if script == "lm_dpo"
+        else ["prompts_per_step=1", "group_size=2"]
+    )
+    words += {"flow_dpo": ["lora_rank=2", "online=false"], "grpo": ["temperature=1.5"]}.get(
+        script, []
+    )
     run(script, tmp_path / "alone", *words)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -69,19 +79,30 @@ def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
 
 
 def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
-    words = [rows(tmp_path, 5), f"rewards={{{ROOT}/tests/rewards.py:fails_on_three: 1}}", "eval_every=0"]
+    words = [
+        rows(tmp_path, 5),
+        f"rewards={{{ROOT}/tests/rewards.py:fails_on_three: 1}}",
+        "eval_every=0",
+    ]
     shown = finish(command(script, tmp_path / "run", *words, ranks=2), code=1).stderr
     assert shown.count("rows.jsonl, line 4: reward/fails_on_three raised ZeroDivisionError") == 1
-    assert f'{script}.py", line' not in shown  # torchrun adds a traceback of its own; there is none of ours
+    assert (
+        f'{script}.py", line' not in shown
+    )  # torchrun adds a traceback of its own; there is none of ours
 
 
 def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
     """The save at step 2 falls inside the second epoch."""
-    words = [rows(tmp_path, 5), "warm_steps=3", "pool_size=3" if script == "lm_dpo" else "prompts_per_step=3"]
+    words = [
+        rows(tmp_path, 5),
+        "warm_steps=3",
+        "pool_size=3" if script == "lm_dpo" else "prompts_per_step=3",
+    ]
     words += ["optimizer=soap"] * (script == "grpo")
     run(script, tmp_path / "whole", *words)
     finish(
-        [sys.executable, ROOT / "tests/killer.py", script, tmp_path, *words], env=os.environ | {"PYTHONPATH": str(ROOT)}
+        [sys.executable, ROOT / "tests/killer.py", script, tmp_path, *words],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
     )
     folders = list(tmp_path.glob("run*"))
     assert len(folders) > 10
@@ -91,7 +112,10 @@ def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(script, number, tmp_path):
-    words, log = [rows(tmp_path, 5), "save_every=0", "eval_every=0", "show_every=0"], tmp_path / "run/metrics.jsonl"
+    words, log = (
+        [rows(tmp_path, 5), "save_every=0", "eval_every=0", "show_every=0"],
+        tmp_path / "run/metrics.jsonl",
+    )
     ranks = 2 if (number, script) == (signal.SIGTERM, "grpo") else 0
     job = command(script, tmp_path / "run", *words, "steps=100000", ranks=ranks)
     with subprocess.Popen(job, stderr=subprocess.PIPE, text=True) as process:
@@ -100,8 +124,12 @@ def test_a_signal_saves_and_stops(script, number, tmp_path):
         process.send_signal(number)
         shown = process.communicate(timeout=120)[1]
     step = json.loads(log.read_text().splitlines()[-1])["step"]
-    assert f"stopped and saved at step {step}" in shown and (ranks or process.returncode == 128 + number)
-    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [f"step-{step:08d}.safetensors"]
+    assert f"stopped and saved at step {step}" in shown and (
+        ranks or process.returncode == 128 + number
+    )
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [
+        f"step-{step:08d}.safetensors"
+    ]
     if not ranks:
         for name in ("run", "whole"):
             run(script, tmp_path / name, *words, f"steps={step + 2}")

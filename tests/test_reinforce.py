@@ -3,7 +3,18 @@ import json
 
 import pytest
 import torch
-from helpers import CPU, arguments, assert_same_gradient, call, gradients, lines, logged, outcome, randomise, run
+from helpers import (
+    CPU,
+    arguments,
+    assert_same_gradient,
+    call,
+    gradients,
+    lines,
+    logged,
+    outcome,
+    randomise,
+    run,
+)
 from safetensors.torch import load_file
 
 import common
@@ -33,9 +44,16 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
     randomise(controller, 0.3)
     ends = [[ANSWER], [NO_EDGE]]  # every way that a graph of two steps can go
     paths = ends + [[first, ANSWER] for first in range(6)]
-    paths += [[first, second, third] for first in range(6) for second in [*range(6), NO_EDGE] for third in range(8)]
+    paths += [
+        [first, second, third]
+        for first in range(6)
+        for second in [*range(6), NO_EDGE]
+        for third in range(8)
+    ]
     graphs = [Graph(i, ["3+4*2-1"]) for i in range(len(paths))]
-    decisions = reinforce.Decisions(cfg, setup.tokenizer, model, controller, graphs, [Forced(path) for path in paths])
+    decisions = reinforce.Decisions(
+        cfg, setup.tokenizer, model, controller, graphs, [Forced(path) for path in paths]
+    )
     reinforce.reason(cfg, setup.tokenizer, model, graphs, decisions)
     logp, rewards = decisions.logp, torch.tensor([(-1.0) ** (sum(path) % 3) for path in paths])
     p = logp.exp().detach()
@@ -49,7 +67,9 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
     for baseline in (0.0, 0.7):
         losses = reinforce.reinforce_loss(logp, 0 * logp, rewards - baseline)
         assert_same_gradient(gradient((p * losses).sum()), exact)
-    both = torch.tensor(list(itertools.product(range(len(paths)), repeat=2)))  # every group of two samples
+    both = torch.tensor(
+        list(itertools.product(range(len(paths)), repeat=2))
+    )  # every group of two samples
     losses = reinforce.reinforce_loss(
         logp[both], 0 * logp[both], rewards[both] - reinforce.leave_one_out(rewards[both])
     )
@@ -59,18 +79,33 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
 def test_the_lms_weights_never_change_and_it_writes_every_node(tmp_path, monkeypatch):
     loaded, written, load, generate = [], set(), lm.load_model, common.generate
     monkeypatch.setattr(lm, "load_model", lambda *args: loaded.append(load(*args)) or loaded[-1])
-    monkeypatch.setattr(common, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)])
+    monkeypatch.setattr(
+        common, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
+    )
     run("reinforce", tmp_path, "weight_decay=0.1", "show_every=1")
-    torch.testing.assert_close(loaded[0].state_dict(), load_file(tmp_path / "base/model.safetensors"), rtol=0, atol=0)
-    assert all(p.grad is None for p in loaded[0].parameters()) and min(logged(tmp_path, "grad_norm")) > 0
+    torch.testing.assert_close(
+        loaded[0].state_dict(), load_file(tmp_path / "base/model.safetensors"), rtol=0, atol=0
+    )
+    assert (
+        all(p.grad is None for p in loaded[0].parameters())
+        and min(logged(tmp_path, "grad_norm")) > 0
+    )
     assert {sample["completion"] for sample in lines(tmp_path / "samples.jsonl")} <= written
 
 
 def test_graphs_keep_to_their_edges_and_budget(tmp_path):
-    cfg, setup, model, _ = parts(tmp_path, "token_budget=6", "warm_steps=0")  # this LM always writes all 4 tokens
+    cfg, setup, model, _ = parts(
+        tmp_path, "token_budget=6", "warm_steps=0"
+    )  # this LM always writes all 4 tokens
     chains = [(), (0,), (5, SUMMARIZE, 0, 0)]
     graphs = [Graph(i, ["4*7+g"]) for i in range(3)]
-    reinforce.reason(cfg, setup.tokenizer, model, graphs, reinforce.chain_policy(lambda graph: chains[graph.index]))
+    reinforce.reason(
+        cfg,
+        setup.tokenizer,
+        model,
+        graphs,
+        reinforce.chain_policy(lambda graph: chains[graph.index]),
+    )
     assert [graph.tokens for graph in graphs] == [4, 4 + 4, 6 + 4]
     assert graphs[2].edges == [[], [(0, 5)], [(1, SUMMARIZE), (0, SUMMARIZE)], [(2, ANSWER)]]
     assert reinforce.node_prompt(cfg, ["8+g", "g=6"], graphs[2].edges[2]) == "8+gSg=6S:"
@@ -79,12 +114,20 @@ def test_graphs_keep_to_their_edges_and_budget(tmp_path):
 def test_the_moving_baseline_is_used_before_it_is_updated(tmp_path):
     run("reinforce", tmp_path, "baseline_start=-0.5", "baseline_momentum=0.8")
     used, rewards = logged(tmp_path, "baseline"), logged(tmp_path, "reward")
-    assert used == pytest.approx([-0.5] + [0.8 * b + 0.2 * r for b, r in zip(used[:-1], rewards, strict=False)])
+    assert used == pytest.approx(
+        [-0.5] + [0.8 * b + 0.2 * r for b, r in zip(used[:-1], rewards, strict=False)]
+    )
 
 
 def test_micro_batches_do_not_change_the_gradient(tmp_path, monkeypatch):
     words = [
-        arguments("reinforce", tmp_path / str(n), f"micro_batch={n}", "baseline=leave_one_out", "warm_steps=60")
+        arguments(
+            "reinforce",
+            tmp_path / str(n),
+            f"micro_batch={n}",
+            "baseline=leave_one_out",
+            "warm_steps=60",
+        )
         for n in (1, 64)
     ]
     assert_same_gradient(*(gradients(monkeypatch, "reinforce", *w)[1] for w in words), 1e-3)
@@ -95,13 +138,22 @@ def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
 
     def scripted(cfg, setup, model, controller, rows):
         metrics, samples = evaluate(cfg, setup, model, controller, rows)
-        seen.append(([row["prompt"] for row in rows], {k: v.clone() for k, v in controller.state_dict().items()}))
+        seen.append(
+            (
+                [row["prompt"] for row in rows],
+                {k: v.clone() for k, v in controller.state_dict().items()},
+            )
+        )
         return metrics | {"reward": next(scores) if rows is setup.held_out else 0}, samples
 
     monkeypatch.setattr(reinforce, "evaluate", scripted)
-    cfg = run("reinforce", tmp_path, "steps=20", "eval_every=1", "patience=3", "keep_best_only=true")
+    cfg = run(
+        "reinforce", tmp_path, "steps=20", "eval_every=1", "patience=3", "keep_best_only=true"
+    )
     assert logged(tmp_path, "step") == [1, 2, 3, 4, 5]
-    assert all(rows == seen[0][0] for rows, _ in seen[:6]) and not set(seen[-1][0]) & set(seen[0][0])
+    assert all(rows == seen[0][0] for rows, _ in seen[:6]) and not set(seen[-1][0]) & set(
+        seen[0][0]
+    )
     for weights in (load_file(tmp_path / "final/controller.safetensors"), seen[-1][1]):
         torch.testing.assert_close(weights, seen[2][1], rtol=0, atol=0)
     assert [path.name for path in cfg.checkpoints()] == ["step-00000002.safetensors"]
@@ -110,11 +162,16 @@ def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
 def test_the_report_has_baselines_and_sample_prints_the_graph(tmp_path, capsys):
     run("reinforce", tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert set(report["baselines"]) == {"direct", "random", "best_fixed"} and {"accuracy", "tokens"} < set(
-        report["after"]
-    )
-    assert sum(logged(tmp_path, f"use/{name}")[0] for name in reinforce.STRATEGIES) == pytest.approx(1)
+    assert set(report["baselines"]) == {"direct", "random", "best_fixed"} and {
+        "accuracy",
+        "tokens",
+    } < set(report["after"])
+    assert sum(
+        logged(tmp_path, f"use/{name}")[0] for name in reinforce.STRATEGIES
+    ) == pytest.approx(1)
     before = outcome(tmp_path)
     call("reinforce", tmp_path / "config.yaml", "mode=sample", "prompt=g*(4+5)")
     shown = capsys.readouterr().out
-    assert "[0] Question: g*(4+5)" in shown and "Answer of [" in shown and outcome(tmp_path) == before
+    assert (
+        "[0] Question: g*(4+5)" in shown and "Answer of [" in shown and outcome(tmp_path) == before
+    )

@@ -35,7 +35,11 @@ def test_released_names_import_and_take_the_same_arguments(module):
         now = list(inspect.signature(value).parameters.values())
         kept = parameters(value)
         for place, (parameter, kind, default) in enumerate(released):
-            same = kept[place] if kind.startswith("POSITIONAL") else next(k for k in kept if k[1] == kind)
+            same = (
+                kept[place]
+                if kind.startswith("POSITIONAL")
+                else next(k for k in kept if k[1] == kind)
+            )
             assert same[:2] == [parameter, kind], name
             assert default is None or same[2] == default, name
         added = [p for p in now if p.name not in [parameter for parameter, _, _ in released]]
@@ -52,7 +56,9 @@ def stored_run(script, tmp_path):
     """A copy of the run folder that the release wrote. Returns its config."""
     shutil.copy(RELEASE / "rows.jsonl", tmp_path)
     config = shutil.copytree(RELEASE / script / "run", tmp_path / script) / "config.yaml"
-    config.write_text(config.read_text().replace("$SCRATCH", str(tmp_path)).replace("$ROOT", str(ROOT)))
+    config.write_text(
+        config.read_text().replace("$SCRATCH", str(tmp_path)).replace("$ROOT", str(ROOT))
+    )
     return config
 
 
@@ -84,7 +90,9 @@ def test_a_stored_run_evaluates_and_exports(script, tmp_path, capsys):
     for mode in ("eval", "sample", "export"):
         folder = call(script, config, f"mode={mode}").folder
     assert "no finished run" not in capsys.readouterr().err
-    assert_same_metrics(*(json.loads((f / "eval.json").read_text()) for f in (folder, RELEASE / script)))
+    assert_same_metrics(
+        *(json.loads((f / "eval.json").read_text()) for f in (folder, RELEASE / script))
+    )
     exported = load_file(next(folder.glob("export/*.safetensors")))
     norms = json.loads((RELEASE / script / "export_norms.json").read_text())
     assert {name: t.norm().item() for name, t in exported.items()} == pytest.approx(norms, rel=1e-5)

@@ -12,11 +12,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, arguments, call, command, finish, lines, logged, outcome, refusal, run, write_rows
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    arguments,
+    call,
+    command,
+    finish,
+    lines,
+    logged,
+    outcome,
+    refusal,
+    run,
+    write_rows,
+)
 from safetensors.torch import load_file
 
 import common
-from models import storage
+from plumbing import storage
 
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 
@@ -28,19 +41,27 @@ def data(tmp_path):
 
 
 @every_script
-def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(script, data, tmp_path, capsys, monkeypatch):
+def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
+    script, data, tmp_path, capsys, monkeypatch
+):
     run(script, tmp_path / "first", data, "save_every=1")
     folder = Path(shutil.move(tmp_path / "first", tmp_path / "moved"))
     monkeypatch.setenv("PLAINLOOP_CACHE", str(tmp_path / "empty"))
     assert logged(folder, "step") == [1, 2, 3, 4] and logged(folder, "step", "eval") == [0, 2, 4]
-    assert min(logged(folder, "grad_norm") + logged(folder, "step_seconds")) > 0 and len(logged(folder, "loss")) == 4
+    assert (
+        min(logged(folder, "grad_norm") + logged(folder, "step_seconds")) > 0
+        and len(logged(folder, "loss")) == 4
+    )
     assert len(list(folder.glob("checkpoints/*"))) in ((2, 3) if script == "reinforce" else (2,))
     assert all("prompt" in sample for sample in lines(folder / "samples.jsonl"))
     for mode in ("eval", "sample", "export"):
         call(script, folder / "config.yaml", f"mode={mode}")
     after = json.loads((folder / "report.json").read_text())["after"]
     assert json.loads((folder / "eval.json").read_text()) == pytest.approx(after, abs=1e-5)
-    assert list(folder.glob("export/*.safetensors")) and "no finished run" not in capsys.readouterr().err
+    assert (
+        list(folder.glob("export/*.safetensors"))
+        and "no finished run" not in capsys.readouterr().err
+    )
     assert not (tmp_path / "empty").exists()
 
 
@@ -61,53 +82,77 @@ def test_raising_steps_continues_and_other_changes_are_refused(script, data, tmp
 
 
 @every_script
-def test_mode_eval_scores_the_rows_that_were_asked_for_and_no_trained_ones(script, data, tmp_path, capsys):
+def test_mode_eval_scores_the_rows_that_were_asked_for_and_no_trained_ones(
+    script, data, tmp_path, capsys
+):
     config = run(script, tmp_path / "run", data).folder / "config.yaml"
     other = write_rows(tmp_path / "other.jsonl", [{"prompt": "a hiss", "answer": 1, "kind": "new"}])
     for word in (f"data={other}", "eval_size=4"):
         assert "use eval_data" in refusal(call, script, config, "mode=eval", word)
     call(script, config, "mode=eval", f"eval_data={other}")
-    scored, after = (json.loads((tmp_path / "run" / name).read_text()) for name in ("eval.json", "report.json"))
+    scored, after = (
+        json.loads((tmp_path / "run" / name).read_text()) for name in ("eval.json", "report.json")
+    )
     assert scored != after["after"] and (script != "reinforce" or "accuracy/kind_new" in scored)
 
 
 def test_a_continued_run_does_not_pass_off_its_earlier_results(tmp_path, monkeypatch, capsys):
     run("grpo", tmp_path)
-    with monkeypatch.context() as patch:  # it stops after its last checkpoint, with no new report or final/
+    with (
+        monkeypatch.context() as patch
+    ):  # it stops after its last checkpoint, with no new report or final/
         patch.setattr(common.Run, "finish", lambda self: False)
         run("grpo", tmp_path, "steps=6", "eval_every=0")
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert "last checkpoint" in capsys.readouterr().err
     run("grpo", tmp_path, "steps=6", "eval_every=0")
-    assert (tmp_path / "export/model.safetensors").read_bytes() == outcome(tmp_path)["model.safetensors"]
+    assert (tmp_path / "export/model.safetensors").read_bytes() == outcome(tmp_path)[
+        "model.safetensors"
+    ]
     assert outcome(tmp_path)["after"] == {}
 
 
 def test_another_value_gets_another_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = "".join(word.replace("=", ": ", 1) + "\n" for word in arguments("grpo", "")[1:]) + "task: lookup\n"
+    settings = (
+        "".join(word.replace("=", ": ", 1) + "\n" for word in arguments("grpo", "")[1:])
+        + "task: lookup\n"
+    )
     Path("x.yaml").write_text(settings)
     assert [call("grpo", "x.yaml", *words).out_dir for words in ([], ["lr=0.1"], ["steps=5"])] == [
         "runs/x",
         "runs/x-lr=0.1",
         "runs/x",
     ]
-    assert call("grpo", "x.yaml", "lr=0.1", "mode=sample", "temperature=0").folder.name == "x-lr=0.1"
+    assert (
+        call("grpo", "x.yaml", "lr=0.1", "mode=sample", "temperature=0").folder.name == "x-lr=0.1"
+    )
     assert call("grpo", "x.yaml", "steps=1").out_dir == "runs/x-2"
     Path("x.yaml").write_text(settings + "beta: 0.5")
-    assert call("grpo", "x.yaml").out_dir == "runs/x-3" and logged(Path("runs/x"), "step") == [1, 2, 3, 4, 5]
+    assert call("grpo", "x.yaml").out_dir == "runs/x-3" and logged(Path("runs/x"), "step") == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
 
 
 def test_a_folder_of_other_files_or_of_a_live_run_is_left_alone(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    assert "not a plainloop run" in refusal(run, "grpo", tmp_path) and (tmp_path / "config.yaml").read_text() == "mine"
+    assert (
+        "not a plainloop run" in refusal(run, "grpo", tmp_path)
+        and (tmp_path / "config.yaml").read_text() == "mine"
+    )
     with storage.lock(tmp_path / "busy/.lock", wait=False):
         assert "another run" in refusal(run, "grpo", tmp_path / "busy")
 
 
 @every_script
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-3] + b"bad"], ids=["cut", "flipped"]
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: data[:-3] + b"bad"],
+    ids=["cut", "flipped"],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data, tmp_path, capsys):
     newest = run(script, tmp_path / "run", data).checkpoints()[-1]
@@ -115,7 +160,11 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data,
     newest.write_bytes(damage(newest.read_bytes()))
     run(script, tmp_path / "run", data)
     shown = capsys.readouterr()
-    assert "is damaged" in shown.err and "at step 2 of 4" in shown.out and outcome(tmp_path / "run") == before
+    assert (
+        "is damaged" in shown.err
+        and "at step 2 of 4" in shown.out
+        and outcome(tmp_path / "run") == before
+    )
 
 
 @pytest.mark.slow
@@ -145,17 +194,31 @@ def test_a_full_disk_at_each_write_loses_nothing(script, data, tmp_path, monkeyp
 
 
 def weights(path):
-    return {name: tensor for name, tensor in load_file(path).items() if name.startswith(("model/", "optimizer/"))}
+    return {
+        name: tensor
+        for name, tensor in load_file(path).items()
+        if name.startswith(("model/", "optimizer/"))
+    }
 
 
 @every_script
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
-def test_a_non_finite_gradient_never_reaches_the_weights(script, fault, data, tmp_path, monkeypatch, capsys):
+def test_a_non_finite_gradient_never_reaches_the_weights(
+    script, fault, data, tmp_path, monkeypatch, capsys
+):
     module = importlib.import_module(script)
-    good, sync = weights(run(script, tmp_path / "run", data, "steps=2").checkpoints()[-1]), module.sync_gradients
-    monkeypatch.setattr(module, "sync_gradients", lambda params: sync(params) or params[0].grad.fill_(fault))
+    good, sync = (
+        weights(run(script, tmp_path / "run", data, "steps=2").checkpoints()[-1]),
+        module.sync_gradients,
+    )
+    monkeypatch.setattr(
+        module, "sync_gradients", lambda params: sync(params) or params[0].grad.fill_(fault)
+    )
     torch.testing.assert_close(
-        weights(run(script, tmp_path / "run", data, "steps=3").checkpoints()[-1]), good, rtol=0, atol=0
+        weights(run(script, tmp_path / "run", data, "steps=3").checkpoints()[-1]),
+        good,
+        rtol=0,
+        atol=0,
     )
     assert (
         "step 3: the gradient is not finite" in capsys.readouterr().err
@@ -168,9 +231,9 @@ def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
     (tmp_path / "r.py").write_text(
         "def f(prompts, trainer_state): return [i * (trainer_state.global_step < 2) for i in range(len(prompts))]"
     )
-    words = [f"rewards={{{tmp_path}/r.py:f: 1}}", "weight_decay=0.1"] + ["baseline=leave_one_out"] * (
-        script == "reinforce"
-    )
+    words = [f"rewards={{{tmp_path}/r.py:f: 1}}", "weight_decay=0.1"] + [
+        "baseline=leave_one_out"
+    ] * (script == "reinforce")
     early, late = run(script, tmp_path / "run", *words).checkpoints()[-2:]
     assert any(name.startswith("optimizer/") for name in weights(early))
     torch.testing.assert_close(weights(early), weights(late), rtol=0, atol=0)
@@ -178,9 +241,9 @@ def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
 
 @every_script
 def test_a_run_that_never_had_a_signal_says_so_and_writes_no_final(script, data, tmp_path, capsys):
-    words = [data, f"rewards={{{ROOT}/tests/rewards.py:constant: 1}}"] + ["baseline=leave_one_out"] * (
-        script == "reinforce"
-    )
+    words = [data, f"rewards={{{ROOT}/tests/rewards.py:constant: 1}}"] + [
+        "baseline=leave_one_out"
+    ] * (script == "reinforce")
     if script == "lm_dpo":
         assert "no signal" in refusal(run, script, tmp_path / "run", *words)
     else:
@@ -200,7 +263,10 @@ def test_metrics_reach_wandb_offline(tmp_path, monkeypatch):
     run("grpo", tmp_path / "run", "wandb_project=test")
     wandb.teardown()
     recorded = next(tmp_path.glob("run/wandb/offline-run-*/*.wandb")).read_bytes()
-    assert b"eval/reward" in recorded and repr(logged(tmp_path / "run", "grad_norm")[-1]).encode() in recorded
+    assert (
+        b"eval/reward" in recorded
+        and repr(logged(tmp_path / "run", "grad_norm")[-1]).encode() in recorded
+    )
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from helpers import ROOT, SCRIPTS, finish
 
 import common
-from tasks import settings
+from plumbing import settings
+from plumbing.moved import MOVED
 
 
 def pasted(script):
@@ -30,7 +31,9 @@ def pasted(script):
 def test_grpo_loss_by_hand():
     ratios = torch.tensor([[1.0, 1.5, 0.5], [1.5, 0.5, 9.0]])
     logp, mask = ratios.log().requires_grad_(), torch.tensor([[True] * 3, [True, True, False]])
-    loss, _, clipped = pasted("grpo")(logp, torch.zeros(2, 3), None, torch.tensor([2.0, -1.0]), mask, 0, 0.2, 0.28)
+    loss, _, clipped = pasted("grpo")(
+        logp, torch.zeros(2, 3), None, torch.tensor([2.0, -1.0]), mask, 0, 0.2, 0.28
+    )
     assert loss.tolist() == pytest.approx([-2 * (1 + 1.28 + 0.5), 1.5 + 0.8])
     assert clipped.tolist() == [1, 1]
     loss.sum().backward()
@@ -44,7 +47,9 @@ def test_grpo_kl_and_sequence_ratio_by_hand():
     loss.backward()
     assert (kl.item(), loss.item()) == pytest.approx((1 - math.log(2), (1 - math.log(2)) / 2))
     assert logp.grad[0].tolist() == pytest.approx([-0.5, 0])
-    logp = torch.tensor([[4.0, 0.3025]]).log().requires_grad_()  # geometric mean 1.1, though each token is out of range
+    logp = (
+        torch.tensor([[4.0, 0.3025]]).log().requires_grad_()
+    )  # geometric mean 1.1, though each token is out of range
     loss = loss_of(logp, zeros, None, torch.ones(1), mask, sequence_ratio=True)[0]
     loss.backward()
     assert [loss.item(), *logp.grad[0].tolist()] == pytest.approx([-2.2, -1.1, -1.1])
@@ -58,19 +63,29 @@ def test_grpo_kl_and_sequence_ratio_by_hand():
         ({"kind": "ipo", "beta": 0.25}, 1.0, [-1.0, 0.5]),  # h = 1/2 + 2/4
         ({"kind": "hinge", "length_normalize": True}, 0.5, [-0.25, 0.125]),
         ({"kind": "hinge", "nll_weight": 3}, 6.0, [-1.5, 0]),
-        ({"label_smoothing": 0.1}, 0.201413 + 0.15, [-0.5 * (0.182426 - 0.1), 0.5 * (0.182426 - 0.1)]),
+        (
+            {"label_smoothing": 0.1},
+            0.201413 + 0.15,
+            [-0.5 * (0.182426 - 0.1), 0.5 * (0.182426 - 0.1)],
+        ),
     ],
 )
 def test_dpo_loss_by_hand(options, value, gradient):
     logp = torch.tensor([[-4.0, -9.0]], requires_grad=True)
-    loss, _ = pasted("lm_dpo")(logp, torch.tensor([[-5.0, -7.0]]), torch.tensor([[2, 4]]), **{"beta": 0.5} | options)
+    loss, _ = pasted("lm_dpo")(
+        logp, torch.tensor([[-5.0, -7.0]]), torch.tensor([[2, 4]]), **{"beta": 0.5} | options
+    )
     loss.backward()
     assert [loss.item(), *logp.grad[0].tolist()] == pytest.approx([value, *gradient], abs=1e-5)
 
 
 def test_flow_dpo_loss_by_hand():
-    velocity = torch.tensor([[[1.0, 0.0], [2.0, 0.0]]], requires_grad=True)  # errors 0.5 and 2; the reference's are 1
-    loss, margin, errors = pasted("flow_dpo")(velocity, torch.ones(1, 2, 2), torch.zeros(1, 2, 2), 2.0, 0.4)
+    velocity = torch.tensor(
+        [[[1.0, 0.0], [2.0, 0.0]]], requires_grad=True
+    )  # errors 0.5 and 2; the reference's are 1
+    loss, margin, errors = pasted("flow_dpo")(
+        velocity, torch.ones(1, 2, 2), torch.zeros(1, 2, 2), 2.0, 0.4
+    )
     loss.backward()
     slope = 1 / (1 + math.exp(1.5))
     assert (margin.item(), errors.tolist()) == (1.5, [[0.5, 2.0]])
@@ -79,7 +94,10 @@ def test_flow_dpo_loss_by_hand():
 
 
 def test_reinforce_loss_by_hand():
-    logp, entropy = torch.tensor([-1.0, -2.0], requires_grad=True), torch.tensor([0.5, 1.0], requires_grad=True)
+    logp, entropy = (
+        torch.tensor([-1.0, -2.0], requires_grad=True),
+        torch.tensor([0.5, 1.0], requires_grad=True),
+    )
     loss = pasted("reinforce")(logp, entropy, torch.tensor([0.75, -1.25]), 0.1)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([0.7, -2.6])
@@ -88,19 +106,80 @@ def test_reinforce_loss_by_hand():
 
 def test_the_distributed_helpers_are_identical():
     for name in ("init_distributed", "sync_gradients"):
-        assert len({inspect.getsource(getattr(importlib.import_module(s), name)) for s in SCRIPTS}) == 1
+        assert (
+            len({inspect.getsource(getattr(importlib.import_module(s), name)) for s in SCRIPTS})
+            == 1
+        )
 
 
-def test_imports_run_one_way_and_need_only_the_six_packages():
+FLOORS = ["plumbing", "models", "common", "tasks.kit", "tasks"]  # from the bottom; then the scripts
+SOURCES = [
+    *ROOT.glob("[a-z]*.py"),
+    *(p for f in ("plumbing", "models", "tasks") for p in (ROOT / f).rglob("*.py")),
+]
+
+
+def imported(source):
+    """Every dotted name that the code imports, at any depth."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would hide its floor"
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
+
+
+def floor_of(name):
+    """None for a name from outside the project."""
+    for floor, package in enumerate(FLOORS):
+        if f"{name}.".startswith(f"{package}."):
+            return floor
+    return len(FLOORS) if (ROOT / f"{name.split('.')[0]}.py").exists() else None
+
+
+def upward_imports(module, source):
+    highest = min(floor_of(module), len(FLOORS) - 1)  # no script imports another
+    old_names = tuple(f"{name}." for name in MOVED)
+    return [
+        name
+        for name in imported(source)
+        if (floor_of(name) or 0) > highest or f"{name}.".startswith(old_names)
+    ]
+
+
+def test_each_floor_imports_only_those_below_it():
+    for path in SOURCES:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        assert upward_imports(module, path.read_text()) == [], module
+
+
+@pytest.mark.parametrize(
+    ("module", "line"),
+    [
+        ("models.lm", "import common"),
+        ("models.lm", "def f():\n    from common import rng"),
+        ("plumbing.run", "from models import lora"),
+        ("common", "from tasks.kit.files import Row"),
+        ("tasks.kit.rewards", "from tasks import answers"),
+        ("flow_dpo", "import grpo"),
+        ("grpo", "from tasks.config import RunConfig"),
+    ],
+)
+def test_an_upward_import_is_noticed(module, line):
+    assert len(upward_imports(module, line)) == 1
+
+
+def test_only_the_six_packages_are_imported_and_nothing_is_unpickled_or_executed():
     six = {"torch", "numpy", "tqdm", "yaml", "soundfile", "safetensors"}
     assert len((ROOT / "requirements.txt").read_text().split()) == len(six)
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("models/*.py"), *ROOT.glob("tasks/*.py")]:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        outside = {name.split(".")[0] for name in names} - six - {"common", "models", "tasks"}
-        assert outside <= sys.stdlib_module_names - {"pickle", "subprocess"}, path
-        assert not re.search(r"torch\.(load|save)\(|(?<![\w.])(eval|exec)\(|_object(_list)?\(", path.read_text()), path
+    for path in [*SOURCES, *ROOT.glob("__*.py")]:
+        source = path.read_text()
+        outside = {name.split(".")[0] for name in imported(source) if floor_of(name) is None}
+        assert outside - six <= sys.stdlib_module_names - {"pickle", "subprocess"}, path
+        unsafe = r"torch\.(load|save)\(|(?<![\w.])(eval|exec)\(|_object(_list)?\("
+        assert not re.search(unsafe, source), path
 
 
 @pytest.mark.slow
@@ -136,12 +215,20 @@ def test_help_and_docs_list_every_key(script, monkeypatch, capsys):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_load(path, tmp_path):
     script = next(script for script in SCRIPTS if path.stem.startswith(script))
-    assert common.load_config(importlib.import_module(script).Config, [str(path), f"out_dir={tmp_path}"]).steps > 1
+    assert (
+        common.load_config(
+            importlib.import_module(script).Config, [str(path), f"out_dir={tmp_path}"]
+        ).steps
+        > 1
+    )
     assert f"{script}.py configs/{path.name}" in path.read_text()
 
 
 def test_the_story_configs_differ_only_in_pairing_and_weighting():
-    texts = [(ROOT / f"configs/lm_dpo_{name}.yaml").read_text() for name in ("plain", "weighted", "divpo")]
+    texts = [
+        (ROOT / f"configs/lm_dpo_{name}.yaml").read_text()
+        for name in ("plain", "weighted", "divpo")
+    ]
     rest = [settings.parse_yaml(text) | {"pairing": "", "weighting": ""} for text in texts]
     assert rest[0] == rest[1] == rest[2]
 

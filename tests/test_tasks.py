@@ -7,12 +7,12 @@ from helpers import refusal
 
 from common import Completion, RunConfig
 from models.tokenizer import CharTokenizer
+from plumbing.plugins import load_task
 from tasks.answers import matches
-from tasks.files import Row
-from tasks.plugins import load_task
-from tasks.prompts import hold_out, prompt_row
-from tasks.rewards import Rewards
-from tasks.tools import tools_of
+from tasks.kit.files import Row
+from tasks.kit.prompts import hold_out, prompt_row
+from tasks.kit.rewards import Rewards
+from tasks.kit.tools import tools_of
 
 
 @pytest.mark.parametrize(
@@ -55,24 +55,46 @@ def test_any_number_matches_itself_and_not_the_next():
     draw = random.Random(0)
     for _ in range(300):
         n = draw.randint(-(10 ** draw.randint(1, 20)), 10 ** draw.randint(1, 20))
-        text = draw.choice(["{}", "{:,}", "It is {:,}.", "\\boxed{{{}}}", "#### {}", "**{}** apples"]).format(n)
+        text = draw.choice(
+            ["{}", "{:,}", "It is {:,}.", "\\boxed{{{}}}", "#### {}", "**{}** apples"]
+        ).format(n)
         assert matches(text, n) and not matches(text, n + 1), text
 
 
 @pytest.mark.parametrize(
-    "piece", ["9", "{", "\\boxed{", "1,", "1.", " ", "(", "```bash\n", "> ", "answer is ", "<<", "'"]
+    "piece",
+    ["9", "{", "\\boxed{", "1,", "1.", " ", "(", "```bash\n", "> ", "answer is ", "<<", "'"],
 )
 def test_rewards_cope_with_100_kb_of_junk(piece):
     text, shell = piece * (100_000 // len(piece)), load_task("shell_edit")
     assert not any(matches(text, gold) for gold in ("5", "B", "word"))
-    assert load_task("lookup").accuracy([text], ["5"], [True]) == shell.submit([text], ["p"], [True], ["go"]) == [0]
+    assert (
+        load_task("lookup").accuracy([text], ["5"], [True])
+        == shell.submit([text], ["p"], [True], ["go"])
+        == [0]
+    )
     assert "a.py" not in shell.written_paths(text)
 
 
 def test_the_calculator_is_a_bounded_parser():
     task = load_task("lookup")
-    assert [task.calculator(x) for x in ("2+3*4", "(2+3)*-4", "7/2", "10-3-2")] == ["14", "-20", "7/2", "5"]
-    for bad in ("9**9**9", "__import__('os')", "1/0", "(" * 99, "1" * 100_000, "", "1+", "2 3", "(1"):
+    assert [task.calculator(x) for x in ("2+3*4", "(2+3)*-4", "7/2", "10-3-2")] == [
+        "14",
+        "-20",
+        "7/2",
+        "5",
+    ]
+    for bad in (
+        "9**9**9",
+        "__import__('os')",
+        "1/0",
+        "(" * 99,
+        "1" * 100_000,
+        "",
+        "1+",
+        "2 3",
+        "(1",
+    ):
         session = tools_of(task).session(tokenizer := CharTokenizer(task.SPECIAL_TOKENS))
         for token in tokenizer.encode(f"<calc>{bad}<stop>"):
             session.next(token)
@@ -82,10 +104,18 @@ def test_the_calculator_is_a_bounded_parser():
 @pytest.mark.parametrize(
     ("text", "finished", "expected"),
     [
-        ("<think>x</think>```bash\nsed -i 's/a/b/' src/a.py\n```\n```bash\n git   push \n```", True, (1, 1, 1)),
+        (
+            "<think>x</think>```bash\nsed -i 's/a/b/' src/a.py\n```\n```bash\n git   push \n```",
+            True,
+            (1, 1, 1),
+        ),
         ("```sh\ncat <<EOF | tee ./src/a.py\nhi\nEOF\n```", True, (1, 1, 0)),
         ("```bash\ncat > b.py <<EOF\necho > src/a.py\nEOF\n```", True, (1, 0.4, 0)),
-        ("```bash\ncat src/a.py 2>&1 > /dev/null # > src/a.py\necho '> src/a.py'\n```", True, (1, 0, 0)),
+        (
+            "```bash\ncat src/a.py 2>&1 > /dev/null # > src/a.py\necho '> src/a.py'\n```",
+            True,
+            (1, 0, 0),
+        ),
         ("<think>```bash\ngit push\n```</think>done", True, (1, 0, 0)),
         ("```bash\ngit push\n```", False, (0, 0, 0)),
         ("<think>```bash\ngit push\n```", True, (0, 0, 0)),
@@ -94,7 +124,9 @@ def test_the_calculator_is_a_bounded_parser():
     ],
 )
 def test_gate_edit_submit(text, finished, expected):
-    rows = [Row({"prompt": "p", "submit_command": "git push", "gold_paths": "x.py, src/a.py"}, "here")]
+    rows = [
+        Row({"prompt": "p", "submit_command": "git push", "gold_paths": "x.py, src/a.py"}, "here")
+    ]
     score = Rewards(RunConfig(), load_task("shell_edit"), rows).score_text(
         rows, [Completion([], [], [], text, finished)]
     )[0]
@@ -102,11 +134,15 @@ def test_gate_edit_submit(text, finished, expected):
     assert score["accuracy"] == (expected == (1, 1, 1))
 
 
-@pytest.mark.parametrize("name", ["sums", "lookup", "shell_edit", "stories", "manners", "sounds", "mod10"])
+@pytest.mark.parametrize(
+    "name", ["sums", "lookup", "shell_edit", "stories", "manners", "sounds", "mod10"]
+)
 def test_held_out_prompts_are_in_neither_training_nor_the_warm_start(name):
     task, draw = load_task(name), random.Random(0)
     held = {row["prompt"] for split in ("eval", "test") for row in task.rows(split)}
-    taught = [task.demonstration(draw)[0] for _ in range(2000)] if hasattr(task, "demonstration") else []
+    taught = (
+        [task.demonstration(draw)[0] for _ in range(2000)] if hasattr(task, "demonstration") else []
+    )
     taught = [text[:-2] for text in taught] if name == "mod10" else taught
     assert len(held) > 20 and not held & {*taught, *(row["prompt"] for row in task.rows("train"))}
 
@@ -114,8 +150,14 @@ def test_held_out_prompts_are_in_neither_training_nor_the_warm_start(name):
 def score(tmp_path, source, rows, weights=None):
     (tmp_path / "r.py").write_text(source)
     rows = [prompt_row(Row(row, f"line {n}")) for n, row in enumerate(rows, 1)]
-    cfg = RunConfig(rewards={f"{tmp_path}/r.py:{name}": weight for name, weight in (weights or {"f": 1}).items()})
-    return Rewards(cfg, None, rows).score_text(rows, [Completion([7, 8], [], [], "ok", True)] * len(rows), step=5)
+    cfg = RunConfig(
+        rewards={
+            f"{tmp_path}/r.py:{name}": weight for name, weight in (weights or {"f": 1}).items()
+        }
+    )
+    return Rewards(cfg, None, rows).score_text(
+        rows, [Completion([7, 8], [], [], "ok", True)] * len(rows), step=5
+    )
 
 
 def test_rewards_written_for_trl_run_unchanged(tmp_path):
@@ -147,7 +189,10 @@ async def g(completions, **kwargs):
         ("def f(prompts): return [1, float('inf')]", "line 2: reward/f returned 'inf'"),
         ("def f(prompts): return ['1', 1]", "line 1: reward/f returned '1'"),
         ("def f(prompts): return [1]", "reward/f returned 1 values for 2"),
-        ("def f(prompts): return [1 / (p == 'a') for p in prompts]", "line 2: reward/f raised ZeroDivisionError"),
+        (
+            "def f(prompts): return [1 / (p == 'a') for p in prompts]",
+            "line 2: reward/f raised ZeroDivisionError",
+        ),
         ("def f(prompts, truth): return truth", "needs the column truth"),
         ("def ff(prompts): pass", "no function f (did you mean ff?)"),
         ("def f(:", "SyntaxError"),
@@ -173,4 +218,6 @@ def test_the_usual_column_names():
 
 def test_rows_that_share_a_prompt_are_held_out_together():
     train, held = hold_out([Row({"prompt": str(i % 50)}, "") for i in range(200)], most=256)
-    assert len(held) == 20 and not {row["prompt"] for row in train} & {row["prompt"] for row in held}
+    assert len(held) == 20 and not {row["prompt"] for row in train} & {
+        row["prompt"] for row in held
+    }

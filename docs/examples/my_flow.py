@@ -14,8 +14,12 @@ class MyFlow(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.dit = LongCatAudioDiTTransformer(dit_dim=32, dit_depth=2, dit_heads=2, dit_text_dim=16, latent_dim=8)
-        for p in self.dit.parameters():  # its last layers start at zero, which would leave an adapter no gradient
+        self.dit = LongCatAudioDiTTransformer(
+            dit_dim=32, dit_depth=2, dit_heads=2, dit_text_dim=16, latent_dim=8
+        )
+        for p in (
+            self.dit.parameters()
+        ):  # its last layers start at zero, which would leave an adapter no gradient
             if p.dim() == 2 and not p.any():
                 nn.init.normal_(p, std=0.1)
         # What is frozen here is neither trained nor adapted.

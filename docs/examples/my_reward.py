@@ -3,7 +3,10 @@
 
 def short_and_right(completions: list[str], answer: list[str], **kwargs: object) -> list[float]:
     """1 if the reply has the answer in it, less a little for each character. `answer` is a column of the data."""
-    return [(gold.lower() in text.lower()) - len(text) / 200 for text, gold in zip(completions, answer, strict=True)]
+    return [
+        (gold.lower() in text.lower()) - len(text) / 200
+        for text, gold in zip(completions, answer, strict=True)
+    ]
 
 
 def quiet_ending(waveforms, sample_rate: int) -> list[float]:

@@ -4,7 +4,10 @@ import random
 
 TOOLS = {"<flip>": lambda word: word[::-1]}
 TOOL_STOP = "<stop>"
-SPECIAL_TOKENS = ["<flip>", "<stop>"]  # one token each for a tiny model; other models spell them out
+SPECIAL_TOKENS = [
+    "<flip>",
+    "<stop>",
+]  # one token each for a tiny model; other models spell them out
 REWARDS = {"accuracy": 1.0}
 
 WORDS = [a + b + c for a in "bdfgkl" for b in "aeiou" for c in "mnprstvz"]
@@ -13,7 +16,10 @@ HELD_OUT, TRAIN = WORDS[:40], WORDS[40:]
 
 
 def rows(split: str) -> list[dict]:
-    return [{"prompt": word + "?", "answer": word[::-1]} for word in (TRAIN if split == "train" else HELD_OUT)]
+    return [
+        {"prompt": word + "?", "answer": word[::-1]}
+        for word in (TRAIN if split == "train" else HELD_OUT)
+    ]
 
 
 def demonstration(draw: random.Random) -> list[str]:
@@ -25,4 +31,6 @@ def demonstration(draw: random.Random) -> list[str]:
 
 
 def accuracy(texts: list[str], answer: list[str]) -> list[float]:
-    return [float(text.split("<stop>")[-1] == gold) for text, gold in zip(texts, answer, strict=True)]
+    return [
+        float(text.split("<stop>")[-1] == gold) for text, gold in zip(texts, answer, strict=True)
+    ]

@@ -30,7 +30,11 @@ ROWS = [{"prompt": f"a beep then a hum {i}", "answer": i} for i in range(5)]
 def parameters(function):
     """[name, kind, default] for each parameter. A default is kept as its name or repr."""
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else getattr(p.default, "__name__", repr(p.default))]
+        [
+            p.name,
+            p.kind.name,
+            None if p.default is p.empty else getattr(p.default, "__name__", repr(p.default)),
+        ]
         for p in inspect.signature(function).parameters.values()
     ]
 
@@ -50,7 +54,9 @@ def defined_in(body):
 def importable_names():
     """{"module:name": its parameters, or None if it is no function or class}"""
     found = {}
-    for path in sorted([*Path().glob("*.py"), *Path().glob("models/[a-z]*.py"), *Path().glob("tasks/[a-z]*.py")]):
+    for path in sorted(
+        [*Path().glob("*.py"), *Path().glob("models/[a-z]*.py"), *Path().glob("tasks/[a-z]*.py")]
+    ):
         if path.stem == "__main__":
             continue
         module = importlib.import_module(".".join(path.with_suffix("").parts))

@@ -27,7 +27,11 @@ class Tools:
 
 
 def tools_of(task: Any) -> Tools | None:
-    return Tools(task.TOOLS, getattr(task, "TOOL_STOP", "<stop>")) if getattr(task, "TOOLS", None) else None
+    return (
+        Tools(task.TOOLS, getattr(task, "TOOL_STOP", "<stop>"))
+        if getattr(task, "TOOLS", None)
+        else None
+    )
 
 
 class Session:
@@ -49,7 +53,9 @@ class Session:
         self.ended |= token in self.tokenizer.eos_ids
         self.written.append(token)
         stop, decode = self.tools.stop, self.tokenizer.decode
-        if not self.ended and stop in decode(self.written[-len(stop.encode()) :], keep_special=True):
+        if not self.ended and stop in decode(
+            self.written[-len(stop.encode()) :], keep_special=True
+        ):
             before, self.written = decode(self.written, keep_special=True).rpartition(stop)[0], []
             marker = max(self.tools.functions, key=before.rfind)
             if marker in before:
@@ -59,8 +65,12 @@ class Session:
     def call(self, marker: str, payload: str) -> None:
         try:
             result = str(self.tools.functions[marker](payload))
-        except Exception as error:  # a bad call is the model's mistake, and it gets to read about it
+        except (
+            Exception
+        ) as error:  # a bad call is the model's mistake, and it gets to read about it
             result = f"error: {error}"
         self.calls.append((marker, payload, result))
         ids = self.tokenizer.encode(result + self.tools.stop)
-        self.queue.extend(i for i in ids if i not in self.tokenizer.eos_ids)  # only the model may end its reply
+        self.queue.extend(
+            i for i in ids if i not in self.tokenizer.eos_ids
+        )  # only the model may end its reply

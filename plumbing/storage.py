@@ -49,7 +49,9 @@ def atomic(path: Path) -> Iterator[Path]:
         new.replace(path)
         remove(old)
     except (OSError, SafetensorError) as error:
-        raise OSError(f"could not write {path}: {error}. What was saved before is unharmed") from error
+        raise OSError(
+            f"could not write {path}: {error}. What was saved before is unharmed"
+        ) from error
     finally:
         remove(new)
 
@@ -72,12 +74,20 @@ def append_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
         with path.open("a") as file:
             file.writelines(json.dumps(record, default=str) + "\n" for record in records)
     except OSError as error:
-        raise OSError(f"could not write {path}: {error}. What was saved before is unharmed") from error
+        raise OSError(
+            f"could not write {path}: {error}. What was saved before is unharmed"
+        ) from error
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path, metadata or {"format": "pt"})
+    save_file(
+        {name: t.detach().cpu().contiguous() for name, t in tensors.items()},
+        path,
+        metadata or {"format": "pt"},
+    )
 
 
 def lock(path: Path, wait: bool) -> IO[str]:
@@ -98,11 +108,17 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     states = optimizer.state_dict()["state"].items()
-    return {f"optimizer/{index}/{key}": value for index, state in states for key, value in state.items()}
+    return {
+        f"optimizer/{index}/{key}": value for index, state in states for key, value in state.items()
+    }
 
 
 @torch.no_grad()
-def restore(saved: dict[str, Tensor], live: dict[str, Tensor], optimizer: torch.optim.Optimizer | None = None) -> None:
+def restore(
+    saved: dict[str, Tensor],
+    live: dict[str, Tensor],
+    optimizer: torch.optim.Optimizer | None = None,
+) -> None:
     for name, tensor in live.items():
         if name not in saved or saved[name].shape != tensor.shape:
             raise OSError(f"the saved weights do not fit this model at {name}")

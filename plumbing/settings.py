@@ -23,7 +23,15 @@ Share = Annotated[float, "a number above 0 and at most 1", lambda v: 0 < v <= 1]
 MAX_BYTES = 1 << 20
 BUILT_IN_MODELS = ("transformer", "lstm", "flow")
 PATH_KEYS = {"model", "adapter", "weights", "task", "data", "eval_data", "test_data", "distance"}
-SAMPLING_KEYS = {"temperature", "top_p", "max_new_tokens", "guidance", "eval_data", "test_data", "eval_size"}
+SAMPLING_KEYS = {
+    "temperature",
+    "top_p",
+    "max_new_tokens",
+    "guidance",
+    "eval_data",
+    "test_data",
+    "eval_size",
+}
 SAMPLING_KEYS |= {
     "eval_samples",
     "eval_euler_steps",
@@ -35,20 +43,33 @@ SAMPLING_KEYS |= {
     "system_prompt",
 }
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-SYNONYMS = {"bf16": "bfloat16", "fp32": "float32", "yes": "true", "on": "true", "no": "false", "off": "false"}
+SYNONYMS = {
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "yes": "true",
+    "on": "true",
+    "no": "false",
+    "off": "false",
+}
 
 
 class TextLoader(yaml.BaseLoader):
     """Leaves every value as text for its field's type to read. YAML's own guesses make 1e-5 a string and 007 seven."""
 
     def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else node.value
+        return (
+            None
+            if node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+            else node.value
+        )
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise ValueError(f"line {key.start_mark.line + 1}: the key {key.value} is given twice")
+                raise ValueError(
+                    f"line {key.start_mark.line + 1}: the key {key.value} is given twice"
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -78,9 +99,17 @@ def coerce(key: str, value: Any, kind: Any) -> Any:
     origin, args = get_origin(kind), get_args(kind)
 
     def refuse(wanted: str) -> ValueError:
-        shown = repr(value) if isinstance(value, str) else "empty" if value is None else f"a {type(value).__name__}"
+        shown = (
+            repr(value)
+            if isinstance(value, str)
+            else "empty"
+            if value is None
+            else f"a {type(value).__name__}"
+        )
         return ValueError(f"{key} must be {wanted}, not {shown}")
 
+    if kind is Any:
+        return yaml.safe_load(value) if isinstance(value, str) else value
     if type(None) in args:
         return None if value is None else coerce(key, value, args[0])
     if origin is Annotated:
@@ -91,7 +120,9 @@ def coerce(key: str, value: Any, kind: Any) -> Any:
         items = value.split(",") if isinstance(value, str) else value or []
         if not isinstance(items, list):
             raise refuse("a list, like [a, b]")
-        return [coerce(key, item, args[0]).strip() for item in items]
+        return [
+            coerce(key, item.strip() if isinstance(item, str) else item, args[0]) for item in items
+        ]
     if origin is dict:
         if not isinstance(value or {}, dict):
             raise refuse("a mapping, like {name: 1.0}")
@@ -113,7 +144,9 @@ def coerce(key: str, value: Any, kind: Any) -> Any:
         number = float(word)
     except ValueError:
         number = math.nan
-    if not math.isfinite(number) or (kind is int and not (number.is_integer() and abs(number) < 2**63)):
+    if not math.isfinite(number) or (
+        kind is int and not (number.is_integer() and abs(number) < 2**63)
+    ):
         raise refuse("a whole number" if kind is int else "a finite number")
     return int(word) if kind is int and word.isdecimal() else kind(number)
 
@@ -135,7 +168,9 @@ def read_settings(cls: type, path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError("a config may be at most 1 MiB")
-        raw = parse_yaml(path.read_bytes()) or {}  # given bytes, PyYAML sees to a BOM, UTF-16 and CRLF
+        raw = (
+            parse_yaml(path.read_bytes()) or {}
+        )  # given bytes, PyYAML sees to a BOM, UTF-16 and CRLF
         if not isinstance(raw, dict):
             raise ValueError("expected lines of `key: value`")
         return typed(cls, raw)
@@ -148,14 +183,18 @@ def read_overrides(cls: type, words: list[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals or key in raw:
-            raise ValueError(f"the key {key} is given twice" if equals else f"expected key=value, not {word!r}")
+            raise ValueError(
+                f"the key {key} is given twice" if equals else f"expected key=value, not {word!r}"
+            )
         try:
             raw[key] = parse_yaml(text)
         except ValueError as error:
             if kinds.get(key) is not str:
                 raise ValueError(f"{key}: {error}") from None
         # Text is taken as typed, since a prompt may hold a colon or a #, unless it is one quoted YAML string.
-        if kinds.get(key) is str and not (key in raw and (raw[key] is None or re.fullmatch(r"""(["']).*\1""", text))):
+        if kinds.get(key) is str and not (
+            key in raw and (raw[key] is None or re.fullmatch(r"""(["']).*\1""", text))
+        ):
             raw[key] = text
     return typed(cls, raw)
 
@@ -166,7 +205,9 @@ def find_config(name: str) -> Path:
     for path in (Path(name), Path(name, "config.yaml"), shipped / f"{name}.yaml"):
         if path.is_file():
             return path
-    raise ValueError(f"there is no config {name}{nearest(Path(name).stem, (p.stem for p in shipped.glob('*.yaml')))}")
+    raise ValueError(
+        f"there is no config {name}{nearest(Path(name).stem, (p.stem for p in shipped.glob('*.yaml')))}"
+    )
 
 
 def locate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -174,13 +215,21 @@ def locate(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     def find(key: str, text: str) -> str:
         name, function = re.findall(r"(?s)^(.*?)(:\w+)?$", text)[0]
-        if not name or text in BUILT_IN_MODELS or (key in ("task", "rewards", "distance") and not name.endswith(".py")):
+        if (
+            not name
+            or text in BUILT_IN_MODELS
+            or (key in ("task", "rewards", "distance") and not name.endswith(".py"))
+        ):
             return text
         found = [path for path in (Path(name).expanduser(), folder / name) if os.path.exists(path)]
         return os.path.abspath(found[0]) + function if found else text
 
     located = {key: find(key, values[key]) for key in PATH_KEYS & values.keys()}
-    rewards = {"rewards": {find("rewards", k): v for k, v in values["rewards"].items()}} if "rewards" in values else {}
+    rewards = (
+        {"rewards": {find("rewards", k): v for k, v in values["rewards"].items()}}
+        if "rewards" in values
+        else {}
+    )
     return values | located | rewards
 
 
@@ -188,19 +237,39 @@ def run_name(config: Path, changed: dict[str, Any]) -> str:
     """grpo_char.yaml with lr=0.01 -> grpo_char-lr=0.01"""
     words = [config.stem]
     for key, value in sorted(changed.items()):
-        text = "+".join(Path(str(v)).name for v in (value if isinstance(value, dict | list) else [value]))
-        words.append(key + "=" + re.sub(r"[^\w.+-]+", "_", text.lower() if isinstance(value, bool) else text)[:40])
+        text = "+".join(
+            Path(str(v)).name for v in (value if isinstance(value, dict | list) else [value])
+        )
+        words.append(
+            key
+            + "="
+            + re.sub(r"[^\w.+-]+", "_", text.lower() if isinstance(value, bool) else text)[:40]
+        )
     return "-".join(words)[:120]
 
 
 def describe(cls: type) -> list[tuple[str, str, str]]:
     """(key, default, meaning) for every key. The meaning is the comment on the field's line."""
-    source = "".join(inspect.getsource(c) for c in reversed(cls.__mro__) if dataclasses.is_dataclass(c))
+    source = "".join(
+        inspect.getsource(c) for c in reversed(cls.__mro__) if dataclasses.is_dataclass(c)
+    )
     meanings = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+    for comment, key in re.findall(r"^((?:    # .*\n)+)    (\w+): ", source, re.MULTILINE):
+        meanings.setdefault(
+            key, " ".join(line.removeprefix("    # ") for line in comment.splitlines())
+        )
     rows = []
     for key, value in vars(cls()).items():
         kind = field_types(cls)[key]
         choices = f" ({', '.join(get_args(kind))})" if get_origin(kind) is Literal else ""
-        shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else value
-        rows.append((key, repr(shown) if shown == "" or "\n" in str(shown) else str(shown), meanings[key] + choices))
+        shown = (
+            "null" if value is None else str(value).lower() if isinstance(value, bool) else value
+        )
+        rows.append(
+            (
+                key,
+                repr(shown) if shown == "" or "\n" in str(shown) else str(shown),
+                meanings.get(key, "") + choices,
+            )
+        )
     return rows

@@ -57,11 +57,20 @@ def show_sample(sample: dict[str, Any], limit: int = 1 << 30) -> None:
     for key, value in sample.items():
         value = value[-1]["content"] if key == "prompt" and isinstance(value, list) else value
         if isinstance(value, str) or (key == "reward" and value is not None):
-            text = value[:limit] + "..." * (len(value) > limit) if isinstance(value, str) else f"{value:.3f}"
+            text = (
+                value[:limit] + "..." * (len(value) > limit)
+                if isinstance(value, str)
+                else f"{value:.3f}"
+            )
             say(f"{key:>12}: " + text.replace("\n", "\n" + " " * 14))
 
 
 def show_table(columns: dict[str, dict[str, float]]) -> None:
     say(f"{'held-out':<28}" + "".join(f"{name:>10}" for name in columns))
     for key in dict.fromkeys(key for column in columns.values() for key in column):
-        say(f"{key:<28}" + "".join(f"{math.nan if c.get(key) is None else c[key]:>10.3f}" for c in columns.values()))
+        say(
+            f"{key:<28}"
+            + "".join(
+                f"{math.nan if c.get(key) is None else c[key]:>10.3f}" for c in columns.values()
+            )
+        )
