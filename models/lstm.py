@@ -33,3 +33,6 @@ class LSTM(LM):
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(nn.functional.gelu(self.out_proj(hidden)))
+
+    def cache_bytes_a_token(self) -> int:
+        return 0

@@ -1,7 +1,8 @@
-"""Faster float32 matrix products on an x86 CPU. Everywhere else this is a plain nn.Linear.
+"""Faster matrix products. Skip this file on a first reading: `Linear` is nn.Linear, but faster.
 
-PyTorch's x86 wheels carry two matrix libraries. F.linear uses MKL, which is the faster on Intel's processors. On AMD's
-it runs at about half the speed of oneDNN, so there the large products go to oneDNN.
+PyTorch's x86 wheels carry two matrix libraries. F.linear uses MKL, which is the faster on Intel's
+processors. On AMD's it runs at about half the speed of oneDNN, so there the large float32 products
+go to oneDNN.
 """
 
 from pathlib import Path
@@ -11,38 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+CPU_INFO = Path("/proc/cpuinfo")
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
 HAS_ONEDNN = (
     X86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-USE_ONEDNN = (
-    HAS_ONEDNN
-    and Path("/proc/cpuinfo").exists()
-    and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-)
+USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
-
-
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T"""
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
-
-
-class Product(torch.autograd.Function):
-    """oneDNN's operator has no derivative, so here it is: y = x W^T gives dx = dy W and dW = dy^T x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(
-            x if weight.requires_grad else None, weight
-        )  # a frozen layer need not keep its input
-        return product(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        dx = product(dy, weight.T) if ctx.needs_input_grad[0] else None
-        return dx, None if x is None else product(dy.flatten(0, -2).T, x.flatten(0, -2).T)
 
 
 class Linear(nn.Linear):
@@ -50,20 +27,53 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.numel() >= LARGE
-        if suits and USE_ONEDNN and x.numel():  # `token_logprobs` probes the head with no rows
-            needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-            y = Product.apply(x, weight) if needs_grad else product(x, weight)
-        else:
+        if not suits_onednn(x, weight):
             y = F.linear(x, weight.to(x.dtype))
+        elif torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+            y = Product.apply(x, weight)
+        else:
+            y = product(x, weight)
         return y if self.bias is None else y + self.bias.to(x.dtype)
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not USE_ONEDNN or not x.is_cpu or x.numel() == 0:
+        return False
+    return x.dtype == weight.dtype == torch.float32 and weight.numel() >= LARGE
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
+class Product(torch.autograd.Function):
+    """oneDNN's operator has no derivative, so here it is: y = x W^T, dx = dy W, dW = dy^T x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        # Only dW needs x, so a frozen layer does not keep it.
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        dx = dweight = None
+        if ctx.needs_input_grad[0]:
+            dx = product(dy, weight.T)
+        if x is not None:
+            dweight = product(dy.flatten(0, -2).T, x.flatten(0, -2).T)
+        return dx, dweight
 
 
 def store_by_columns(model: nn.Module) -> None:
     """Lay frozen weights out in memory as (in, out). Their shapes and values stay as they are.
 
-    A decoding step reads every weight for just a few rows, and in this order MKL does so twice as fast.
+    A decoding step reads every weight for just a few rows, and in this order MKL does so twice as
+    fast.
     """
-    for weight in (layer.weight for layer in model.modules() if isinstance(layer, Linear)):
+    weights = [layer.weight for layer in model.modules() if isinstance(layer, Linear)]
+    for weight in weights:
         if X86 and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
             weight.data = weight.T.contiguous().T
