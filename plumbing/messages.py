@@ -1,4 +1,4 @@
-"""What the user is told: errors that need no traceback, warnings, samples and tables."""
+"""What the user is told: errors that need no traceback, warnings, progress, samples and tables."""
 
 import importlib
 import json
@@ -6,30 +6,98 @@ import math
 import os
 import re
 import sys
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+T = TypeVar("T")
+
+# Control characters, marks that reverse the text, and halves of a surrogate pair.
+UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+QUIET_SECONDS = 30  # between two lines of progress, when output goes to a file
 
 
 class UserError(Exception):
     """Bad input. `common.launch` shows the message, with no traceback."""
 
 
+class RewardError(UserError):
+    """A reward failed. It may have failed on this rank alone."""
+
+
 def say(text: str, file: Any = None) -> None:
     """Print once, not once a rank."""
-    if os.environ.get("RANK", "0") == "0":
-        tqdm.write(printable(text), file=file)
+    if is_first_rank():
+        write_line(text, file or sys.stdout)
 
 
 def warn(text: str) -> None:
     say(f"warning: {text}", sys.stderr)
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def write_line(text: str, file: Any) -> None:
+    """Print at once, on any rank. A run must not end because a line could not be shown."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        tqdm.write(text, file=file)
+        file.flush()
+    except OSError:
+        # The pipe or the terminal has closed. From now on, what is written to it is thrown away.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
+
+
 def printable(text: str) -> str:
     """Spell out control characters: a model's text must not be able to command the terminal."""
-    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
+    return UNSAFE.sub(lambda match: ascii(match[0]).strip("'"), text)
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Iterate with a bar that is gone when done. In a log file it is a line now and then."""
+    return iter(Progress(items, desc=description, total=total, leave=False))
+
+
+class Progress:
+    """A tqdm bar on rank 0's terminal. A file cannot be redrawn, so it gets a few whole lines."""
+
+    def __init__(self, items: Iterable[Any], **options: Any) -> None:
+        self.items = items
+        self.description = options.get("desc", "")
+        self.on_terminal = is_first_rank() and sys.stderr.isatty()
+        self.bar = tqdm(items, disable=not self.on_terminal, mininterval=0.5, **options)
+        self.figures = ""
+
+    def show(self, figures: str) -> None:
+        """Put some text after the bar."""
+        self.figures = figures
+        self.bar.set_postfix_str(figures, refresh=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        first = self.bar.n
+        started = last_line = time.monotonic()
+        for done, item in enumerate(self.bar, start=first + 1):
+            yield item
+            now = time.monotonic()
+            if not self.on_terminal and now - last_line >= QUIET_SECONDS:
+                last_line = now
+                line = tqdm.format_meter(
+                    n=done,
+                    total=self.bar.total,
+                    elapsed=now - started,
+                    ncols=0,  # the figures without the bar
+                    prefix=self.description,
+                    postfix=self.figures,
+                    initial=first,
+                )
+                say(line, sys.stderr)
 
 
 def first_line(error: BaseException) -> str:
@@ -37,12 +105,13 @@ def first_line(error: BaseException) -> str:
 
 
 def require(module: str, extra: str, what: str = "this") -> Any:
+    """Import an optional package, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ImportError:
-        command = f'pip install ".[{extra}]"'
+        package = module.split(".")[0]
         raise UserError(
-            f"{what} needs the package {module.split('.')[0]}. In the plainloop folder: {command}"
+            f'{what} needs the package {package}. In the plainloop folder: pip install ".[{extra}]"'
         ) from None
 
 
@@ -54,23 +123,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def show_sample(sample: dict[str, Any], limit: int = 1 << 30) -> None:
+    """Show a sample's texts, each cut at `limit` characters, and its reward."""
     for key, value in sample.items():
-        value = value[-1]["content"] if key == "prompt" and isinstance(value, list) else value
-        if isinstance(value, str) or (key == "reward" and value is not None):
-            text = (
-                value[:limit] + "..." * (len(value) > limit)
-                if isinstance(value, str)
-                else f"{value:.3f}"
-            )
-            say(f"{key:>12}: " + text.replace("\n", "\n" + " " * 14))
+        if key == "prompt" and isinstance(value, list):
+            value = value[-1]["content"]
+        if key == "reward" and value is not None:
+            value = f"{value:.3f}"
+        if isinstance(value, str):
+            if len(value) > limit:
+                value = value[:limit] + "..."
+            say(f"{key:>12}: " + value.replace("\n", "\n" + " " * 14))
 
 
 def show_table(columns: dict[str, dict[str, float]]) -> None:
-    say(f"{'held-out':<28}" + "".join(f"{name:>10}" for name in columns))
-    for key in dict.fromkeys(key for column in columns.values() for key in column):
-        say(
-            f"{key:<28}"
-            + "".join(
-                f"{math.nan if c.get(key) is None else c[key]:>10.3f}" for c in columns.values()
-            )
-        )
+    """Show {heading: {metric: value}}, with a line for each metric."""
+    say(f"{'held-out':<28}" + "".join(f"{heading:>10}" for heading in columns))
+    metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
+    for metric in metrics:
+        line = f"{metric:<28}"
+        for column in columns.values():
+            value = column.get(metric)
+            line += f"{math.nan if value is None else value:>10.3f}"
+        say(line)

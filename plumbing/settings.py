@@ -21,7 +21,7 @@ Fraction = Annotated[float, "a number from 0 up to, but not including, 1", lambd
 Share = Annotated[float, "a number above 0 and at most 1", lambda v: 0 < v <= 1]
 
 MAX_BYTES = 1 << 20
-BUILT_IN_MODELS = ("transformer", "lstm", "flow")
+BUILT_IN_MODELS = ("transformer", "lstm", "flow", "speech")
 PATH_KEYS = {"model", "adapter", "weights", "task", "data", "eval_data", "test_data", "distance"}
 SAMPLING_KEYS = {
     "temperature",

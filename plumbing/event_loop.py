@@ -1,0 +1,51 @@
+"""The one event loop on which async rewards and tools run.
+
+A client or a semaphore belongs to the loop that first used it. With a new loop for each step, a
+judge that keeps one at module level would fail from the second step on.
+"""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+IN_USE = threading.Lock()  # any thread may run the loop, but only one at a time
+
+
+@functools.cache
+def the_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
+def wait_for(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Run them all at once and return their results. The first error is raised when all are done."""
+    if a_loop_is_running():
+        # A notebook runs its own loop on this thread, and a thread can run only one.
+        with ThreadPoolExecutor(1) as other_thread:
+            return other_thread.submit(wait_for, awaitables).result()
+
+    async def together() -> list[Any]:
+        return await asyncio.gather(*awaitables, return_exceptions=True)
+
+    with IN_USE:
+        try:
+            results = the_loop().run_until_complete(together())
+        except BaseException:
+            # Ctrl-C or exit() broke in. What it left unfinished must not go on in the next call.
+            for task in asyncio.all_tasks(the_loop()):
+                task.cancel()
+            raise
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def a_loop_is_running() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
