@@ -1,38 +1,49 @@
-"""A char LSTM behind the transformer's interface. Its state is (h, c), whatever the length of the prompt."""
+"""A char LSTM behind the transformer's interface.
+
+Its state is a pair of vectors (h, c) for each layer, whatever the length of the prompt. So it has
+no cache to grow, and must squeeze all that it has read into those.
+
+Shapes: B rows, T tokens, D hidden width.
+"""
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.prefix import LM
 
-State = tuple[Tensor, Tensor]  # (layers, B, D) each
+State = tuple[Tensor, Tensor]  # h and c, (layers, B, D) each
 
 
 class LSTM(LM):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        self.config, self.vocab_size = config, config["vocab_size"]
+        self.config = config
+        self.vocab_size = config["vocab_size"]
         width = config["hidden_size"]
+        depth = config["num_hidden_layers"]
         self.embed_tokens = nn.Embedding(self.vocab_size, width // 2)
-        # With no biases, a zero input leaves a zero state at zero. That is all it takes to ignore left padding.
-        self.lstm = nn.LSTM(
-            width // 2, width, config["num_hidden_layers"], bias=False, batch_first=True
-        )
+        self.lstm = nn.LSTM(width // 2, width, depth, bias=False, batch_first=True)
         self.out_proj = nn.Linear(width, width)
         self.lm_head = nn.Linear(width, self.vocab_size)
 
     def forward(
         self, ids: Tensor, mask: Tensor | None = None, state: State | None = None
     ) -> tuple[Tensor, State]:
-        x = self.embed_tokens(ids)
-        return self.lstm(x if mask is None else x * mask[..., None], state)
+        x = self.embed_tokens(ids)  # (B, T, D / 2)
+        if mask is not None:
+            # The LSTM has no biases, so a zero input leaves a zero state at zero. That is all it
+            # takes to ignore the padding left of a prompt.
+            x = x * mask[..., None]
+        return self.lstm(x, state)
 
     def select(self, state: State, rows: Tensor, room: int = 0) -> State:
-        return state[0].index_select(1, rows), state[1].index_select(1, rows)
+        h, c = state
+        return h.index_select(1, rows), c.index_select(1, rows)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(nn.functional.gelu(self.out_proj(hidden)))
+        return self.lm_head(F.gelu(self.out_proj(hidden)))
 
     def cache_bytes_a_token(self) -> int:
         return 0
