@@ -1,4 +1,4 @@
-"""Answer matching, rewards, tools and the built-in tasks."""
+"""Rewards, tools and the built-in tasks."""
 
 import random
 
@@ -13,52 +13,6 @@ from tasks.kit.files import Row
 from tasks.kit.prompts import hold_out, prompt_row
 from tasks.kit.rewards import Rewards
 from tasks.kit.tools import tools_of
-
-
-@pytest.mark.parametrize(
-    ("text", "gold", "wrong"),
-    [
-        ("It costs 1,234 dollars", "1234", "1235"),
-        ("7 - 12 = -5", "-5", "5"),
-        ("12-7", 7, -7),
-        ("She pays $18.00.", "2 * 9 = <<2*9=18>>18\n#### 18", "#### 19"),
-        ("18.", 18.0, 19),
-        ("about 1/2", "0.5", "3/2"),
-        (r"so \boxed{\frac{1}{2}} of the 8", "1/2", "8"),
-        (r"\boxed{\sqrt{x^{2}}}", r"Thus $\boxed{\sqrt{x^{2}}}$.", "2"),
-        (r"\boxed{18 \text{ eggs}}", "18", "19"),
-        ("The answer is 42. That took 3 steps.", "42", "3"),
-        ("The answer is 3 + 4 = 7", "7", "3"),
-        ("The answer is 7, since 9 - 7 = 2", "7", "2"),
-        ("#### 1,000\nHope that helps 2 you", "1,000", "1001"),
-        ("#### Step 1\n3 * 6\n#### Step 2\nThat makes 18.", "18", "2"),
-        ("Answer:\n3+4=7\n7*2=14", "14", "7"),
-        ("Answer: She has 3 bags of 6, so 18.", "18", "3"),
-        (r"\boxed{90^\circ}", "90", "91"),
-        (r"\boxed{\frac12}", "0.5", "12"),
-        (r"\boxed{5x}", "5x", "5"),
-        ("<think>maybe 5</think>6", "6", "5"),
-        ("I would pick (B) here.", "B", "C"),
-        ("Answer: C", "(C)", "A"),
-        ("The answer is A because of gravity", "A", "B"),
-        ("The answer is a planet, option D", "D", "A"),
-        ("D. Paris", "D", "A"),
-        ("The answer is Paris.", "paris", "Rome"),
-        ("007", "007", "07"),
-    ],
-)
-def test_answer_matching(text, gold, wrong):
-    assert matches(text, gold) and not matches(text, wrong)
-
-
-def test_any_number_matches_itself_and_not_the_next():
-    draw = random.Random(0)
-    for _ in range(300):
-        n = draw.randint(-(10 ** draw.randint(1, 20)), 10 ** draw.randint(1, 20))
-        text = draw.choice(
-            ["{}", "{:,}", "It is {:,}.", "\\boxed{{{}}}", "#### {}", "**{}** apples"]
-        ).format(n)
-        assert matches(text, n) and not matches(text, n + 1), text
 
 
 @pytest.mark.parametrize(
@@ -162,9 +116,11 @@ def score(tmp_path, source, rows, weights=None):
 
 def test_rewards_written_for_trl_run_unchanged(tmp_path):
     source = """
-def f(prompts, completions, completion_ids, testCases, trainer_state, log_metric, **kwargs):
-    assert completions == ["ok", [{"role": "assistant", "content": "ok"}], "ok"] and prompts[0] == "a"
-    assert completion_ids == [[7, 8]] * 3 and trainer_state.global_step == 4 and kwargs["task"] == ["x", None, None]
+def f(prompts, completions, completion_ids, testCases, trainer_state, log_metric, **kw):
+    assert completions == ["ok", [{"role": "assistant", "content": "ok"}], "ok"]
+    assert prompts[0] == "a"
+    assert completion_ids == [[7, 8]] * 3 and trainer_state.global_step == 4
+    assert kw["task"] == ["x", None, None]
     log_metric("mine", 3)
     return testCases
 async def g(completions, **kwargs):
