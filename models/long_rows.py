@@ -47,7 +47,9 @@ class LongLayout(Layout):
 
         if replies:  # this is the loss, which needs no cache
             return y, k.new_empty(0), v.new_empty(0)
-        return y, self.padded(k).transpose(1, 2), self.padded(v).transpose(1, 2)
+        keys = self.padded(k).transpose(1, 2)  # (rows, K, T, E)
+        values = self.padded(v).transpose(1, 2)
+        return y, keys, values
 
 
 def layout(mask: Tensor, frequencies: Tensor, dtype: torch.dtype) -> LongLayout:
@@ -92,8 +94,8 @@ def without_mask(
 
 
 def attend_prompt(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    y = F.scaled_dot_product_attention(*by_head(q, k, v), is_causal=True)
-    return by_token(y)
+    q, k, v = by_head(q, k, v)
+    return by_token(F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
 def attend_reply(q: Tensor, k: Tensor, v: Tensor, prompt_k: Tensor, prompt_v: Tensor) -> Tensor:
@@ -108,7 +110,8 @@ def attend_reply(q: Tensor, k: Tensor, v: Tensor, prompt_k: Tensor, prompt_v: Te
     keys = torch.cat([prompt_k, k])
     values = torch.cat([prompt_v, v])
     causal = causal_lower_right(len(q), len(keys))
-    return by_token(F.scaled_dot_product_attention(*by_head(q, keys, values), attn_mask=causal))
+    q, keys, values = by_head(q, keys, values)
+    return by_token(F.scaled_dot_product_attention(q, keys, values, attn_mask=causal))
 
 
 def by_head(q: Tensor, *keys_and_values: Tensor) -> list[Tensor]:
@@ -116,7 +119,8 @@ def by_head(q: Tensor, *keys_and_values: Tensor) -> list[Tensor]:
     K = keys_and_values[0].size(1)
     q = q.unflatten(1, (K, -1)).permute(1, 2, 0, 3)
     R = q.size(1)
-    return [q] + [x.transpose(0, 1)[:, None].expand(K, R, -1, -1) for x in keys_and_values]
+    once = [x.transpose(0, 1)[:, None] for x in keys_and_values]  # (K, 1, tokens, E)
+    return [q] + [x.expand(K, R, -1, -1) for x in once]
 
 
 def by_token(y: Tensor) -> Tensor:

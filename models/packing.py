@@ -99,8 +99,11 @@ def attend(
     # Treating the R heads as R times as many queries needs no copy.
     q = at.padded(q).view(B, T, K, -1, E)
     q = q.transpose(1, 2).reshape(B, K, -1, E)  # (B, K, T * R, E)
-    y = F.scaled_dot_product_attention(q, k[:, :, :S], v[:, :, :S], attn_mask=at.bias)
-    y = y.unflatten(2, (T, -1)).transpose(1, 2).reshape(B, T, -1)  # (B, T, K * R * E)
+    seen_k = k[:, :, :S]
+    seen_v = v[:, :, :S]
+    y = F.scaled_dot_product_attention(q, seen_k, seen_v, attn_mask=at.bias)
+    y = y.unflatten(2, (T, -1))  # (B, K, T, R, E)
+    y = y.transpose(1, 2).reshape(B, T, -1)  # (B, T, K * R * E)
     return at.packed(y), k, v
 
 

@@ -138,10 +138,15 @@ def completion_logprobs(
     # result: as with a shared prompt, the copies' gradients add up in the backward pass.
     rows = [(tuple(p), tuple(c)) for p, c in zip(prompts, completions, strict=True)]
     unique, places = number_in_order(rows)
-    if len(unique) == len(rows) or sum(p.numel() for p in model.parameters()) < SMALL_MODEL:
+    if len(unique) == len(rows) or is_small(model):
         return model.logprobs(prompts, completions, temperature)
-    logp = model.logprobs([p for p, _ in unique], [c for _, c in unique], temperature)
+    unique_prompts, unique_completions = zip(*unique, strict=True)
+    logp = model.logprobs(unique_prompts, unique_completions, temperature)
     return logp.index_select(0, torch.tensor(places, device=logp.device))
+
+
+def is_small(model: LM) -> bool:
+    return sum(weight.numel() for weight in model.parameters()) < SMALL_MODEL
 
 
 def token_logprobs(model: LM, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
