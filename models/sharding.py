@@ -1,0 +1,146 @@
+"""shard=true: full fine-tuning of a model that is too large for one GPU, on PyTorch's FSDP2.
+
+Skip this file on a first reading. Without shard=true, nothing here has any effect.
+
+Training a weight takes 16 bytes: the weight, its gradient and Adam's two averages. Normally every
+rank holds all of that. Sharded, each of n ranks holds one n-th of every tensor. Just before a block
+runs, the ranks send each other their parts of it, and afterwards they drop what is not theirs. In
+the backward pass, each receives the sum of all ranks' gradients for its own part.
+
+So no rank can run a block unless all the others do too. A script allows for that in four places:
+
+    reference = sharding.frozen_copy(model)
+    for batch in model.each_pass(batches):       ranks with fewer batches make empty passes
+    if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
+    with sharding.gathered(model):               to sample, every rank borrows the whole model
+"""
+
+import functools
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from models import hf, lora
+from models.transformer import Transformer
+from plumbing import storage
+from plumbing.messages import UserError
+from plumbing.ranks import gather
+
+Pass = TypeVar("Pass")
+
+
+def refuse_unsupported(lora_rank: int, adapter: str, optimizer: str, not_our_decoder: str) -> None:
+    if lora_rank > 0:
+        raise UserError(
+            "shard=true needs lora_rank=0. An adapter has next to nothing to split, and to sample, "
+            "every rank needs all the frozen weights anyway"
+        )
+    if adapter:
+        raise UserError(
+            f"shard=true cannot start from the adapter {adapter}. "
+            "Merge it first with mode=export, and name that export/ as the model"
+        )
+    if optimizer != "adamw":
+        raise UserError(f"shard=true needs optimizer=adamw, since {optimizer} needs whole tensors")
+    if not_our_decoder:
+        raise UserError(
+            f"shard=true works with Llama, Qwen2 and Qwen3, but this model has {not_our_decoder}"
+        )
+    if torch.__version__ < "2.8":  # a TorchVersion, which compares as a version and not as text
+        raise UserError(f"shard=true needs torch 2.8 or later, not {torch.__version__}")
+
+
+def has_peers() -> bool:
+    """A process that runs alone has nobody to share with, and trains as usual."""
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_sharded(model: Any) -> bool:
+    return hasattr(model, "unshard")
+
+
+def units(model: Any) -> list[Any]:
+    """The pieces that are fetched one at a time: each block, and then the model for all the rest.
+
+    The rest is the embedding, the last norm and the head. In one unit, those two may be tied.
+    """
+    return [*model.model.layers, model]
+
+
+def split(model: Any, device: torch.device, products: torch.dtype) -> None:
+    """Turn a model on the meta device into this rank's part of it, with no values yet."""
+    fsdp = importlib.import_module("torch.distributed.fsdp")  # a slow import that few runs need
+    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    # Weights travel in the dtype of the products, and gradients are summed in float32.
+    precision = fsdp.MixedPrecisionPolicy(products, torch.float32, cast_forward_inputs=False)
+    for unit in units(model):
+        fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision)
+        # Each rank has divided its loss by the global count, so we want the sum and not the mean.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+    fsdp.register_fsdp_forward_method(model, "logprobs")
+    model.each_pass = functools.partial(each_pass, model)
+    model.to_empty(device=device)
+
+
+@torch.no_grad()
+def load(model: Any, folder: Path, device: torch.device, products: torch.dtype) -> None:
+    """Split a model on the meta device, and read this rank's part of each weight from `folder`."""
+    split(model, device, products)
+    for param, tensor in hf.weights_for(model, folder):
+        param.copy_(storage.like(tensor, param))
+
+
+@torch.no_grad()
+def frozen_copy(model: Any) -> Any:
+    """The reference: `lora.frozen_copy`, or for a sharded model a copy that is sharded alike."""
+    if not is_sharded(model):
+        return lora.frozen_copy(model)
+    with torch.device("meta"):
+        twin = Transformer(model.config)
+    # It takes no steps, so it can be stored in the dtype that its weights would travel in.
+    twin.compute_dtype = model.compute_dtype
+    twin.to(model.compute_dtype).requires_grad_(False)
+    split(twin, model.device, model.compute_dtype)
+    for own, original in zip(twin.parameters(), model.parameters(), strict=True):
+        own.copy_(original)
+    return twin
+
+
+def each_pass(model: Any, passes: Sequence[Pass]) -> Iterator[Pass]:
+    """This rank's passes, and then empty ones until the busiest rank has finished too."""
+    most = max(gather([len(passes)]))
+    yield from passes
+    for _ in range(most - len(passes)):
+        logp = model.logprobs([[0]], [[0, 0]])
+        if logp.requires_grad:
+            (0 * logp.sum()).backward()
+    model.reshard()  # after a pass with no backward, the last unit is still whole
+
+
+@contextmanager
+def gathered(model: Any) -> Iterator[None]:
+    """Inside this, every rank has all the weights, and can run the model as often as it likes.
+
+    Sampling needs that: it makes a pass for every token, and ranks finish at different times.
+    """
+    if not is_sharded(model):
+        yield
+        return
+
+    model.zero_grad()  # the last step's gradients are spent, and their room is needed
+    for unit in units(model):
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.unshard()
+    try:
+        yield
+    finally:
+        for unit in units(model):
+            unit.reshard()
+            # The backward pass begins with the head, so between the two passes it stays whole.
+            unit.set_reshard_after_forward(unit is not model, recurse=False)
