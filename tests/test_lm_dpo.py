@@ -2,21 +2,29 @@ import json
 import math
 
 import pytest
+import torch
+from conftest import downloaded
 from helpers import (
+    CPU,
     ROOT,
     arguments,
     assert_same_gradient,
+    call,
     gradients,
     lines,
     logged,
+    outcome,
     refusal,
     run,
     write_rows,
 )
 
+import common
 import lm_dpo
 from lm_dpo import Config, pick_pairs
+from models import lm
 from models.tokenizer import CharTokenizer
+from tasks import sentiment
 from tasks.kit.files import Row
 from tasks.kit.preferences import encode_pairs, preference_row
 
@@ -113,6 +121,111 @@ def test_pairing():
         == pick_pairs(Config(quality_gate=2), texts, rewards, "multi")
         == []
     )
+
+
+def test_an_unknown_variant_raises():
+    zeros = torch.zeros(1, 2)
+    with pytest.raises(ValueError, match="IPO"):
+        lm_dpo.dpo_loss(zeros, zeros, zeros + 1, kind="IPO")
+    with pytest.raises(ValueError, match="DivPO"):
+        pick_pairs(Config(), ["a", "b"], [1, 0], "DivPO")
+    with pytest.raises(ValueError, match="rarity"):
+        pick_pairs(Config(weighting="rarity"), ["a", "b"], [1, 0], "plain")
+
+
+def test_the_pair_that_the_docstring_works_by_hand():
+    logp = torch.tensor([[-4.0, -9.0]], requires_grad=True)
+    loss, margin = lm_dpo.dpo_loss(logp, torch.tensor([[-5.0, -7.0]]), torch.ones(1, 2), beta=0.5)
+    loss.backward()
+    found = [margin.item(), loss.item(), *logp.grad[0].tolist()]
+    assert found == pytest.approx([1.5, 0.20, -0.09, 0.09], abs=0.005)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [{"prompt": f"p{i}", "answer": i} for i in range(20)]
+    return f"data={write_rows(tmp_path / 'prompts.jsonl', rows)}"
+
+
+def watch(monkeypatch, function):
+    """The last argument of each call of one of lm_dpo's functions: the split or the purpose."""
+    calls, original = [], getattr(lm_dpo, function)
+    monkeypatch.setattr(lm_dpo, function, lambda *args: calls.append(args[-1]) or original(*args))
+    return calls
+
+
+def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(prompts, tmp_path, monkeypatch):
+    def stop_before_the_first_step(folder):
+        def stop(*args):
+            raise common.UserError("stopped")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(lm_dpo, "pair_weights", stop)
+            assert refusal(run, "lm_dpo", folder, prompts) == "stopped"
+
+    run("lm_dpo", tmp_path / "whole", prompts)
+    stop_before_the_first_step(tmp_path / "same")
+    stop_before_the_first_step(tmp_path / "other")
+    made = watch(monkeypatch, "make_pairs")
+    run("lm_dpo", tmp_path / "same", prompts)
+    assert outcome(tmp_path / "same") == outcome(tmp_path / "whole")
+    call("lm_dpo", tmp_path / "same", "mode=eval")
+    assert made == []
+    run("lm_dpo", tmp_path / "other", prompts, "seed=1")
+    call("lm_dpo", tmp_path / "same", "mode=eval", "pool_size=3")
+    assert made == ["training", "held-out", "held-out"]
+
+
+def test_a_mode_encodes_only_the_pairs_that_it_needs(tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", PAIRS)
+    folder = run("lm_dpo", tmp_path / "run", f"data={data}").folder
+    encoded = watch(monkeypatch, "encode_pairs")
+    for mode in ("sample", "export", "eval"):
+        call("lm_dpo", folder, f"mode={mode}")
+    assert encoded == ["held-out"]
+    (sample,) = lines(folder / "eval_samples.jsonl")
+    assert {key: sample[key] for key in PAIRS[0]} in PAIRS
+    assert sample["margin"] == json.loads((folder / "eval.json").read_text())["margin"]
+
+
+def test_held_out_samples_and_their_kl(prompts, tmp_path):
+    folder = run("lm_dpo", tmp_path / "run", prompts, "lr=0.01").folder
+    distances = logged(folder, "sequence_kl", "eval")
+    assert distances[0] == pytest.approx(0, abs=1e-5) and distances[-1] > 0.1
+
+    # Greedy replies of one token: their KL can be read off the two models' next-token logits.
+    cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
+    models = [load(cfg, lm_dpo.load_task(cfg.task), CPU) for load in (lm.load_trained, lm.load_model)]
+    samples = lines(folder / "eval_samples.jsonl")
+    assert len(samples) == 2
+    for sample in samples:
+        ids = torch.tensor([CharTokenizer().encode(sample["prompt"])])
+        logp, ref_logp = (m.head(m(ids)[0][:, -1])[0].log_softmax(dim=0) for m in models)
+        assert sample["sequence_kl"] == pytest.approx((logp - ref_logp)[logp.argmax()].item(), 1e-3)
+    assert {"quality_se", "pass@1"} <= json.loads((folder / "eval.json").read_text()).keys()
+
+    call("lm_dpo", folder, "mode=sample", f"eval_{prompts}", "pool_size=2")
+    asked = [line["prompt"] for line in lines(folder / "answers.jsonl")]
+    assert asked == [f"p{i // 2}" for i in range(40)]
+
+
+def test_eval_temperature_changes_no_pair(prompts, tmp_path):
+    for name, word in (("plain", "eval_temperature=null"), ("cold", "eval_temperature=0.1")):
+        run("lm_dpo", tmp_path / name, prompts, word, "steps=1")
+    plain, cold = outcome(tmp_path / "plain"), outcome(tmp_path / "cold")
+    for name in ("pairs.jsonl", "eval_pairs.jsonl", "model.safetensors"):
+        assert plain[name] == cold[name]
+    assert plain["after"]["quality"] != cold["after"]["quality"]
+
+
+@pytest.mark.slow
+def test_the_sentiment_judge_likes_a_happy_review():
+    downloaded(sentiment.JUDGE)
+    endings = [" a joy from start to finish.", " a dull, tiresome mess."] * 17  # two batches
+    scores = sentiment.positive(["Movie review: The film is"] * len(endings), endings)
+    assert scores == pytest.approx([1, 0] * 17, abs=0.01)
+    train, held_out = ({row["prompt"] for row in sentiment.rows(s)} for s in ("train", "eval"))
+    assert len(train) == 192 and len(held_out) >= 32 and not train & held_out
 
 
 def test_distance_by_ngrams_or_the_users_embedding(tmp_path):

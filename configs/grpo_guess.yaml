@@ -1,0 +1,17 @@
+# Several turns, with no download: a tiny char model learns to use feedback in guess-the-number.
+#   python grpo.py configs/grpo_guess.yaml
+model: transformer
+task: guess         # its ENVIRONMENT is the game; `environment: file.py:Class` names your own
+max_turns: 3
+max_new_tokens: 3   # in each turn: two digits and the end token
+
+steps: 400
+prompts_per_step: 16
+group_size: 8
+lr: 3e-4
+micro_batch: 128
+sample_batch: 128
+
+eval_temperature: 0
+eval_every: 50
+show_every: 100

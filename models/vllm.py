@@ -1,0 +1,205 @@
+"""Sampling on vLLM servers, for grpo.py under LoRA. A reader can skip this file.
+
+The servers hold the base model. Before each rollout we save the adapter and have every server load
+it. Only token ids cross the wire, so the server's tokenizer plays no part. docs/vllm.md says how to
+start one.
+
+A server's kernels round differently from ours, so it samples from a slightly different policy than
+the one that we train. `importance_weights` corrects the loss for that.
+"""
+
+import http.client
+import json
+import shutil
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from models import lora
+from models.prefix import LM, completion_logprobs
+from models.tokenizer import Tokenizer
+from plumbing.messages import UserError
+from plumbing.ranks import gather, rank
+
+LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
+LARGEST_GAP = 0.25  # nats a token. Rounding gives far less; another model gives more
+CHECKED_TOKENS = 64  # of each server's replies, in every batch
+CHECKED_ROWS = 8
+
+# The servers are on the user's own network, so a proxy for the web must not get in between.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def importance_weights(old_logp: Tensor, server_logp: Tensor, is_gold: Tensor) -> Tensor:
+    """p_old / p_server for each token (B, T), capped: truncated importance sampling."""
+    weights = (old_logp - server_logp).detach().exp().clamp(max=LARGEST_WEIGHT)
+    return torch.where(is_gold[:, None], 1.0, weights)  # no server sampled a gold row
+
+
+def servers_of(cfg: Any, has_tools: bool) -> "Servers | None":
+    """The servers that this run samples on, if any. Only training uses them."""
+    if not cfg.vllm_urls or cfg.mode != "train":
+        return None
+    unsupported = {
+        "lora_rank=0": cfg.lora_rank == 0,
+        "lora_dropout": cfg.lora_dropout > 0,
+        "top_p below 1": cfg.top_p < 1,
+        "explore": cfg.explore,
+        "tools or an environment": has_tools,
+    }
+    for name, asked_for in unsupported.items():
+        if asked_for:
+            raise UserError(f"vllm_urls cannot be used with {name}")
+    return Servers(cfg)
+
+
+class Reply(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]  # the server's own
+
+
+class Servers:
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = cfg
+        self.urls = [url.rstrip("/").removesuffix("/v1") for url in cfg.vllm_urls]
+        self.adapter = ""  # the name under which the servers have our weights, while they do
+        self.gaps: list[float] = []  # |our log p - a server's|, for the latest rollout's checks
+        for url in self.urls:
+            if not url.startswith(("http://", "https://")):
+                raise UserError(f"vllm_urls: write {url} as http://HOST:PORT")
+            self.request(url, "/v1/models")  # is it there?
+
+    def request(self, url: str, path: str, body: dict[str, Any] | None = None) -> bytes:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url + path, data, {"Content-Type": "application/json"})
+        try:
+            with OPENER.open(request, timeout=self.cfg.vllm_timeout) as response:
+                return response.read()
+        except urllib.error.HTTPError as error:
+            said = " ".join(error.read().decode(errors="replace").split())[:300]
+            problem = f"answered {path} with {error.code}: {said}. See docs/vllm.md for its flags"
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            problem = f"cannot be reached: {reason}"
+            if isinstance(reason, TimeoutError):
+                problem = f"gave no answer in vllm_timeout={self.cfg.vllm_timeout:g} seconds"
+        raise UserError(f"vllm_urls: {url} {problem}")
+
+    @contextmanager
+    def serving(self, model: LM) -> Iterator[None]:
+        """Inside this, every server has the model's present adapter. Every rank must enter it."""
+        # The name is always new: under a name that it knows, vLLM keeps the old weights in silence.
+        self.adapter = gather([f"plainloop-{uuid.uuid4().hex}"])[0]
+        self.gaps = []
+        folder = self.cfg.folder.absolute() / f".{self.adapter}"
+        try:
+            problems = []
+            if rank() == 0:
+                lora.save_adapter(model.network, folder, task_type="CAUSAL_LM")
+                problems = self.load_everywhere(str(folder))
+            for problem in gather(problems):  # the other ranks wait here, and fail alike
+                raise UserError(problem)
+            yield
+            gather([])  # no rank is still sampling
+        finally:
+            if rank() == 0:
+                self.unload_everywhere()
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def load_everywhere(self, folder: str) -> list[str]:
+        """Returns what went wrong, if anything."""
+        try:
+            for url in self.urls:
+                body = {"lora_name": self.adapter, "lora_path": folder}
+                self.request(url, "/v1/load_lora_adapter", body)
+        except UserError as error:
+            return [str(error)]
+        return []
+
+    def unload_everywhere(self) -> None:
+        for url in self.urls:
+            with suppress(UserError):  # a server that has died is reported by the request it failed
+                self.request(url, "/v1/unload_lora_adapter", {"lora_name": self.adapter})
+
+    def generate(
+        self,
+        model: LM,
+        tokenizer: Tokenizer,
+        prompts: Sequence[Sequence[int]],
+        rngs: Sequence[np.random.Generator],
+        max_new_tokens: int,
+        temperature: float,
+    ) -> list[Reply]:
+        """One request for each row, all at once: the server does the batching."""
+        # Neighbouring rows go to one server, which can then reuse the prompt of a group.
+        shares = [i * len(self.urls) // len(prompts) for i in range(len(prompts))]
+        urls = [self.urls[(share + rank()) % len(self.urls)] for share in shares]
+        options = {
+            "model": self.adapter,
+            "max_tokens": max_new_tokens,
+            "temperature": temperature,
+            # The checkpoint's own sampling defaults must not apply: the loss knows nothing of them.
+            "top_p": 1.0,
+            "top_k": 0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "stop_token_ids": tokenizer.eos_ids,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        bodies = []
+        for prompt, rng in zip(prompts, rngs, strict=True):
+            bodies.append(options | {"prompt": list(prompt), "seed": int(rng.integers(2**62))})
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            replies = list(pool.map(self.complete, urls, bodies))
+
+        for url in self.urls:
+            rows = [i for i in range(len(urls)) if urls[i] == url]
+            own = [(prompts[i], replies[i]) for i in rows]
+            self.gaps += checked_gaps(url, model, own, temperature)
+        return replies
+
+    def metrics(self) -> dict[str, float]:
+        """Every rank must call this."""
+        gaps = gather(self.gaps)
+        return {"logprob_gap": float(np.mean(gaps))} if gaps else {}
+
+    def complete(self, url: str, body: dict[str, Any]) -> Reply:
+        answer = self.request(url, "/v1/completions", body)
+        with suppress(ValueError, LookupError, TypeError):
+            choice = json.loads(answer)["choices"][0]
+            ids = [int(token) for token in choice["token_ids"]]
+            logprobs = [float(logp) for logp in choice["logprobs"]["token_logprobs"]]
+            if len(ids) == len(logprobs) > 0:
+                return Reply(ids, logprobs)
+        raise UserError(f"vllm_urls: {url} did not return token ids with their log-probabilities")
+
+
+@torch.no_grad()
+def checked_gaps(
+    url: str, model: LM, rows: list[tuple[Sequence[int], Reply]], temperature: float
+) -> list[float]:
+    """Score a few of a server's tokens ourselves, so that a wrong model is never trained on."""
+    advice = "Does it serve the same base model, with --logprobs-mode processed_logprobs?"
+    if not all(0 <= token < model.vocab_size for _, reply in rows for token in reply.ids):
+        raise UserError(f"vllm_urls: {url} returned a token that this model lacks. {advice}")
+    gaps: list[float] = []
+    for prompt, reply in rows[:CHECKED_ROWS]:
+        ids = reply.ids[: CHECKED_TOKENS - len(gaps)]
+        if ids:
+            ours = completion_logprobs(model, [prompt], [ids], temperature or 1.0)[0].tolist()
+            gaps += [abs(ours[t] - reply.logprobs[t]) for t in range(len(ids))]
+    if gaps and not np.mean(gaps) <= LARGEST_GAP:
+        raise UserError(
+            f"vllm_urls: the log-probabilities of {url} differ from ours by {np.mean(gaps):.2f} a "
+            f"token. {advice}"
+        )
+    return gaps
