@@ -55,9 +55,10 @@ from torch import Tensor
 
 import common
 from common import gather, shard
-from models import lm, lora, passes
+from models import lm, lora, passes, sharding
 from models.prefix import LM, completion_logprobs, pad
 from models.tokenizer import Tokenizer
+from plumbing.messages import progress
 from plumbing.plugins import load_task
 from plumbing.settings import Count, NonNegative, Share
 from tasks.kit.dialogues import Example, load_examples
@@ -86,8 +87,8 @@ class Config(lm.TunedLMConfig):
 
 
 def sft_loss(
-    logp: torch.Tensor,  # (B, T) log p of each token, given those before it. It carries the gradient
-    taught: torch.Tensor,  # (B, T) True on the assistant's tokens; False on the rest, and on padding
+    logp: torch.Tensor,  # (B, T) log p of each token, given those before it. It has the gradient
+    taught: torch.Tensor,  # (B, T) True on the assistant's tokens; False on the rest and on padding
     count: int,  # the taught tokens of the whole step, of which these B rows may be only a part
 ) -> torch.Tensor:
     """These rows' part of the step's loss: one number."""
@@ -155,15 +156,9 @@ POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fil
 def evaluate(cfg: Config, setup: Setup, model: LM) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
     records = []
-    for batch in micro_batches(cfg, model, setup.held_out):
-        ids, is_real = pad([example.ids for example in batch], model.device, left=True)  # (B, T)
-        taught, _ = pad([example.taught for example in batch], model.device, left=True)
-        hidden, _ = model(ids, is_real)  # (B, T, width)
-        for b, example in enumerate(batch):
-            # Here is the shift: the hidden state at position t predicts the token at t + 1.
-            wanted = taught[b, 1:]
-            scores = score_row(model, hidden[b, :-1][wanted], targets=ids[b, 1:][wanted])
-            records.append(as_text(example) | scores)
+    with sharding.gathered(model):  # this does nothing unless shard=true
+        for batch in micro_batches(cfg, model, setup.held_out):
+            records += score_rows(model, batch)
     records = gather(records)
 
     tokens = sum(record["tokens"] for record in records)
@@ -172,6 +167,20 @@ def evaluate(cfg: Config, setup: Setup, model: LM) -> tuple[dict[str, float], li
         metrics[key] = sum(record[key] * record["tokens"] for record in records) / tokens
     metrics["exact_match"] = common.averages(records)["exact_match"]
     return metrics | common.standard_errors(records, 1, ["exact_match"]), records
+
+
+def score_rows(model: LM, batch: list[Example]) -> list[dict[str, Any]]:
+    ids, is_real = pad([example.ids for example in batch], model.device, left=True)  # (B, T)
+    taught, _ = pad([example.taught for example in batch], model.device, left=True)
+    hidden, _ = model(ids, is_real)  # (B, T, width)
+    records = []
+    for b, example in enumerate(batch):
+        # Here is the shift: the hidden state at position t predicts the token at t + 1.
+        wanted = taught[b, 1:]
+        predictors = hidden[b, :-1][wanted]
+        targets = ids[b, 1:][wanted]
+        records.append(as_text(example) | score_row(model, predictors, targets))
+    return records
 
 
 def score_row(model: LM, hidden: Tensor, targets: Tensor) -> dict[str, float]:
@@ -190,6 +199,24 @@ def score_row(model: LM, hidden: Tensor, targets: Tensor) -> dict[str, float]:
         "exact_match": float(right == tokens),  # then greedy sampling would write this very reply
         "tokens": tokens,
     }
+
+
+def sample(cfg: Config, setup: Setup, model: LM, examples: list[Example]) -> list[dict[str, Any]]:
+    """mode=sample: what the model itself replies to each example's prompt."""
+    records = []
+    for rows in progress(common.batches(shard(len(examples)), cfg.sample_batch), "sampling"):
+        replies = common.generate(
+            model,
+            setup.tokenizer,
+            prompts=[examples[i].prompt for i in rows],
+            rngs=[common.rng(cfg.seed, "tokens", 0, i) for i in rows],
+            max_new_tokens=cfg.max_new_tokens,
+            temperature=cfg.temperature,
+            top_p=cfg.top_p,
+        )
+        for i, reply in zip(rows, replies, strict=True):
+            records.append({"prompt": examples[i].row["prompt"], "completion": reply.text})
+    return gather(records)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -274,8 +301,10 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
 
         # 3. Sum over the ranks, clip, and step. Clipping shortens a long gradient, so that one odd
         # batch cannot undo the run. One that has overflowed would ruin the weights, so skip it.
-        sync_gradients(params)
-        grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm).item()
+        if not cfg.shard:  # a sharded model has summed them in the backward pass
+            sync_gradients(params)
+        norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
+        grad_norm = sharding.whole(norm).item()
         if math.isfinite(grad_norm):
             common.set_learning_rate(optimizer, cfg, step)
             optimizer.step()
@@ -292,7 +321,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
         }
         run.log(step, "train", metrics, show=["loss"])
         run.log_samples(step, "train", [as_text(examples[0])])
-        if run.due(step, eval_every):
+        if run.evaluation_due(step, eval_every):
             run.log_eval(step, *evaluate(cfg, setup, model))
         run.end_step(step)
 
@@ -312,7 +341,8 @@ def main(cfg: Config) -> None:
     if cfg.mode == "eval":
         common.report_eval(cfg, *evaluate(cfg, setup, model))
     elif cfg.mode == "sample":
-        SAMPLE
+        examples = setup.held_out if common.answers_a_file(cfg) else setup.held_out[:4]
+        common.report_samples(cfg, sample(cfg, setup, model, examples))
     else:
         lm.save_model(cfg, model, "export")
 

@@ -57,9 +57,10 @@ class LongCat(Pipeline):
             encoded[prompt] = embeddings[0]
         return [encoded[prompt] for prompt in prompts]
 
-    def null_condition(self, condition: list[Tensor]) -> list[Tensor]:
+    def null_condition(self, condition: list[Tensor], unprompted: list[bool]) -> list[Tensor]:
         """It was trained with zeros for "no prompt", as many as the prompt has tokens."""
-        return [torch.zeros_like(embeddings) for embeddings in condition]
+        rows = zip(condition, unprompted, strict=True)
+        return [torch.zeros_like(text) if is_unprompted else text for text, is_unprompted in rows]
 
     def time_grid(self, steps: int) -> list[float]:
         sigmas = torch.linspace(1, 1 / steps, steps).tolist()

@@ -10,7 +10,7 @@ from torch import Tensor
 from models import hf, lora, sharding
 from models.prefix import LM
 from models.wrapper import Wrapper
-from plumbing import storage
+from plumbing import split_tensors, storage
 from plumbing.messages import read_json
 
 
@@ -31,7 +31,7 @@ def write_weights(model: LM, folder: Path, dtype: str) -> None:
         config = read_json(folder / "config.json")
     elif sharding.is_sharded(model):
         folder.mkdir(parents=True, exist_ok=True)
-        storage.stream_tensors(folder / "model.safetensors", own_weights(model), {"format": "pt"})
+        split_tensors.write(folder / "model.safetensors", own_weights(model), {"format": "pt"})
         config = model.config
     else:
         storage.write_tensors(folder / "model.safetensors", cast(own_weights(model), dtype))
@@ -45,7 +45,7 @@ def write_weights(model: LM, folder: Path, dtype: str) -> None:
 def send_shards(model: LM) -> None:
     """What the other ranks do while the first is in `write_weights`."""
     if sharding.is_sharded(model):
-        storage.send_shards(own_weights(model))
+        split_tensors.send(own_weights(model))
 
 
 def own_weights(model: LM) -> dict[str, Tensor]:

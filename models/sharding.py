@@ -7,11 +7,12 @@ rank holds all of that. Sharded, each of n ranks holds one n-th of every tensor.
 runs, the ranks send each other their parts of it, and afterwards they drop what is not theirs. In
 the backward pass, each receives the sum of all ranks' gradients for its own part.
 
-So no rank can run a block unless all the others do too. A script allows for that in four places:
+So no rank can run a block unless all the others do too. A script allows for that in five places:
 
     reference = sharding.frozen_copy(model)
     for batch in model.each_pass(batches):       ranks with fewer batches make empty passes
     if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
+    sharding.whole(norm)                         each rank has only its part of the gradient's norm
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 """
 
@@ -27,9 +28,10 @@ import torch.distributed as dist
 
 from models import hf, lora
 from models.transformer import Transformer
-from plumbing import storage
+from plumbing import split_tensors
 from plumbing.messages import UserError
 from plumbing.ranks import gather
+from plumbing.split_tensors import whole  # noqa: F401
 
 Pass = TypeVar("Pass")
 
@@ -93,7 +95,7 @@ def load(model: Any, folder: Path, device: torch.device, products: torch.dtype) 
     """Split a model on the meta device, and read this rank's part of each weight from `folder`."""
     split(model, device, products)
     for param, tensor in hf.weights_for(model, folder):
-        param.copy_(storage.like(tensor, param))
+        param.copy_(split_tensors.like(tensor, param))
 
 
 @torch.no_grad()

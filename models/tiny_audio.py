@@ -18,6 +18,7 @@ from models.flow import TinyFlow
 from models.speech import TinySpeech
 from models.speech_codec import SpeechCodec
 from plumbing import storage
+from plumbing.outputs import writing
 from plumbing.ranks import rank
 
 TINY_MODELS = {"flow": TinyFlow, "speech": TinySpeech}
@@ -71,6 +72,6 @@ def tiny_weights(cfg: Any, task: Any) -> Path:
     folder = warm_start.cached(settings, sources, make)
 
     if cfg.mode == "train" and rank() == 0:
-        with storage.atomic(kept) as scratch:
+        with writing(cfg, "base") as scratch:
             shutil.copytree(folder, scratch)
     return folder / "model.safetensors"

@@ -1,4 +1,4 @@
-"""The one event loop on which async rewards and tools run.
+"""Calling the user's functions, async or not, with one event loop. Skip on a first reading.
 
 A client or a semaphore belongs to the loop that first used it. With a new loop for each step, a
 judge that keeps one at module level would fail from the second step on.
@@ -6,9 +6,11 @@ judge that keeps one at module level would fail from the second step on.
 
 import asyncio
 import functools
+import inspect
 import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 IN_USE = threading.Lock()  # any thread may run the loop, but only one at a time
@@ -20,7 +22,7 @@ def the_loop() -> asyncio.AbstractEventLoop:
 
 
 def wait_for(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-    """Run them all at once and return their results. The first error is raised when all are done."""
+    """Run them all at once, for their results. The first error is raised when all are done."""
     if a_loop_is_running():
         # A notebook runs its own loop on this thread, and a thread can run only one.
         with ThreadPoolExecutor(1) as other_thread:
@@ -49,3 +51,41 @@ def a_loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+@dataclass
+class Failure:
+    """What the user's function raised, in place of its result. That may be a call of exit()."""
+
+    error: BaseException
+
+    def __str__(self) -> str:
+        if isinstance(self.error, SystemExit):
+            return f"exit({self.error.code!r}) was called"
+        return str(self.error)
+
+
+def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The function's result or a Failure. For an async function, `settle` gives it later."""
+
+    async def later(pending: Awaitable[Any]) -> Any:
+        try:
+            return await pending
+        except (Exception, SystemExit) as error:
+            return Failure(error)
+
+    try:
+        result = function(*args, **kwargs)
+    except (Exception, SystemExit) as error:
+        return Failure(error)
+    return later(result) if inspect.isawaitable(result) else result
+
+
+def settle(attempts: list[Any]) -> list[Any]:
+    """Wait for the attempts that are async, all at once."""
+    pending = [i for i, result in enumerate(attempts) if inspect.isawaitable(result)]
+    results = list(attempts)
+    if pending:
+        for i, result in zip(pending, wait_for([attempts[i] for i in pending]), strict=True):
+            results[i] = result
+    return results

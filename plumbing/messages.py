@@ -24,10 +24,6 @@ class UserError(Exception):
     """Bad input. `common.launch` shows the message, with no traceback."""
 
 
-class RewardError(UserError):
-    """A reward failed. It may have failed on this rank alone."""
-
-
 def say(text: str, file: Any = None) -> None:
     """Print once, not once a rank."""
     if is_first_rank():
@@ -81,7 +77,7 @@ class Progress:
         self.bar.set_postfix_str(figures, refresh=False)
 
     def __iter__(self) -> Iterator[Any]:
-        first = self.bar.n
+        first = int(self.bar.n)
         started = last_line = time.monotonic()
         for done, item in enumerate(self.bar, start=first + 1):
             yield item
@@ -90,7 +86,7 @@ class Progress:
                 last_line = now
                 line = tqdm.format_meter(
                     n=done,
-                    total=self.bar.total,
+                    total=self.bar.total or 0,
                     elapsed=now - started,
                     ncols=0,  # the figures without the bar
                     prefix=self.description,

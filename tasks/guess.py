@@ -17,6 +17,8 @@ LOWEST_NUMBERS = range(10, 100 - CHOICES + 1)  # of the ranges; every number has
 HELD_OUT = [low for low in LOWEST_NUMBERS if low % 7 == 3]  # whole ranges, never trained on
 TRAINED = [low for low in LOWEST_NUMBERS if low not in HELD_OUT]
 
+HEED = 0.3  # how often the warm start's player keeps to the numbers that are still possible
+
 REWARDS = {"accuracy": 1.0}
 
 
@@ -76,4 +78,3 @@ def demonstration(draw: random.Random) -> list[str]:
         pieces += [f"{guess}<eos>", feedback]
         possible = [n for n in possible if (n > guess if feedback == ">" else n < guess)]
     return pieces
-import os; HEED=float(os.environ.get("HEED", .3))

@@ -35,7 +35,7 @@ SOURCES = {
     "whisper": "openai/whisper-tiny",
     "judge": "facebook/wav2vec2-base-960h",
 }
-PAIRS = list(itertools.product(range(10), repeat=2))
+PAIRS = list(itertools.product(range(10), range(10)))
 
 
 def configure(

@@ -11,60 +11,30 @@ import pytest
 import torch
 
 import common
+from plumbing import plugins
+from plumbing.launch import run_main
 
 ROOT = Path(__file__).resolve().parents[1]
-SCRIPTS = ["grpo", "lm_dpo", "flow_dpo", "reinforce"]
+SCRIPTS = ["sft", "grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
+REWARDED = SCRIPTS[1:]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
 VARIED = f"rewards={{{ROOT}/tests/rewards.py:varied: 1}}"
 SMALL = {
-    "grpo": [
-        "grpo_char",
-        "width=16",
-        "layers=1",
-        "prompts_per_step=2",
-        "group_size=4",
-        "max_new_tokens=8",
-        VARIED,
-    ],
-    "lm_dpo": [
-        "lm_dpo_weighted",
-        "width=16",
-        "layers=1",
-        "pairs_per_step=5",
-        "max_new_tokens=8",
-        "pool_size=4",
-        VARIED,
-    ],
-    "flow_dpo": [
-        "flow_dpo_online",
-        "prompts_per_step=2",
-        "group_size=3",
-        "euler_steps=2",
-        "eval_euler_steps=2",
-    ],
-    "reinforce": [
-        "reinforce_char",
-        "width=16",
-        "prompts_per_step=2",
-        "group_size=4",
-        "max_new_tokens=4",
-        VARIED,
-    ],
+    "sft": "sft_char width=16 layers=1 rows_per_step=5 max_new_tokens=4 lr_warmup=0 lr_decay=none",
+    "grpo": "grpo_char width=16 layers=1 prompts_per_step=2 group_size=4 max_new_tokens=8",
+    "lm_dpo": "lm_dpo_weighted width=16 layers=1 pairs_per_step=5 max_new_tokens=8 pool_size=4",
+    "flow_dpo": "flow_dpo_online prompts_per_step=2 group_size=3 euler_steps=2 eval_euler_steps=2",
+    "flow_grpo": "flow_grpo_tiny prompts_per_step=2 group_size=3 euler_steps=3 eval_euler_steps=2",
+    "reinforce": "reinforce_char width=16 prompts_per_step=2 group_size=4 max_new_tokens=4",
 }
-SMALL["lm_dpo"] += ["quality_gate=null"]
+EVERY = "steps=4 warm_steps=12 warm_batch=8 eval_size=2 eval_every=2 save_every=2 device=cpu"
+SMALL = {script: f"{words} {EVERY}".split() for script, words in SMALL.items()}
+SMALL["grpo"] += [VARIED]
+SMALL["lm_dpo"] += [VARIED, "quality_gate=null"]
 SMALL["flow_dpo"] += ["min_gap=0", "draws_per_pair=2", "ema_every=2"]
-SMALL["reinforce"] += ["search_chains=5", "search_problems=4"]
-for words in SMALL.values():
-    words += [
-        "steps=4",
-        "warm_steps=12",
-        "warm_batch=8",
-        "eval_size=2",
-        "eval_every=2",
-        "save_every=2",
-        "device=cpu",
-    ]
+SMALL["flow_grpo"] += ["ema_every=2"]
+SMALL["reinforce"] += [VARIED, "search_chains=5", "search_problems=4"]
 
 
 def arguments(script, out_dir, *overrides):
@@ -81,7 +51,10 @@ def arguments(script, out_dir, *overrides):
 def call(script, *argv):
     module = importlib.import_module(script)
     cfg = common.load_config(module.Config, list(map(str, argv)))
-    module.main(cfg)
+    try:
+        run_main(module.main, cfg)
+    finally:
+        plugins.forget()
     return cfg
 
 

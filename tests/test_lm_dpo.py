@@ -154,7 +154,9 @@ def watch(monkeypatch, function):
     return calls
 
 
-def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(prompts, tmp_path, monkeypatch):
+def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
+    prompts, tmp_path, monkeypatch
+):
     def stop_before_the_first_step(folder):
         def stop(*args):
             raise common.UserError("stopped")
@@ -195,7 +197,9 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
 
     # Greedy replies of one token: their KL can be read off the two models' next-token logits.
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
-    models = [load(cfg, lm_dpo.load_task(cfg.task), CPU) for load in (lm.load_trained, lm.load_model)]
+    models = [
+        load(cfg, lm_dpo.load_task(cfg.task), CPU) for load in (lm.load_trained, lm.load_model)
+    ]
     samples = lines(folder / "eval_samples.jsonl")
     assert len(samples) == 2
     for sample in samples:

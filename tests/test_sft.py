@@ -185,7 +185,9 @@ def test_loss_and_lora_gradient_are_trls(rows, checkpoint, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_each_stage_starts_from_the_one_before_and_transformers_loads_the_last(checkpoint, tmp_path):
+def test_each_stage_starts_from_the_one_before_and_transformers_loads_the_last(
+    checkpoint, tmp_path
+):
     from helpers import VARIED
     from peft import AutoPeftModelForCausalLM
     from transformers import AutoModelForCausalLM
@@ -202,7 +204,9 @@ def test_each_stage_starts_from_the_one_before_and_transformers_loads_the_last(c
     for script, (rows, word) in stages.items():
         words = [f"model={model}", f"data={write_rows(tmp_path / f'{script}.jsonl', rows)}", word]
         words += ["steps=1", f"lr={lr}", "lr_warmup=0", "eval_every=0", "device=cpu"]
-        model = call(script, f"{script}_hf", *words, f"out_dir={tmp_path / script}").folder / "final"
+        model = (
+            call(script, f"{script}_hf", *words, f"out_dir={tmp_path / script}").folder / "final"
+        )
         weights = load_file(model / "adapter_model.safetensors")
         adapters.append(torch.cat([weights[k].flatten() for k in sorted(weights) if "lora_B" in k]))
     # Adam's first step moves each weight by lr, so only three in a row can reach three times that.

@@ -15,7 +15,6 @@ import sys
 
 import lora
 import torch
-import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -52,7 +51,9 @@ def sample_group(model, tokenizer, prompt):
     # generation settings often narrow it, and must be turned off.
     plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     limits = {"max_new_tokens": MAX_NEW_TOKENS, "eos_token_id": end, "pad_token_id": end}
-    rows = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **plain | limits)
+    rows = model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=True, **plain | limits
+    )
     replies = []
     for reply in rows[:, len(prompt) :].tolist():
         if end in reply:  # keep the first end token, which the model chose. The rest is padding

@@ -1,9 +1,9 @@
 """Rows made ready for sft.py: token ids, and which are taught. Skip this file on a first reading.
 
-    a conversation             every assistant turn is taught, with its tool calls and end token
-    a prompt and a reply       the reply is taught
-    text                       all of it is taught
-    a task's demonstration     the pieces that the model writes are taught
+a conversation             every assistant turn is taught, with its tool calls and end token
+a prompt and a reply       the reply is taught
+text                       all of it is taught
+a task's demonstration     the pieces that the model writes are taught
 """
 
 import functools
@@ -32,6 +32,7 @@ from tasks.kit.layouts import (
     template_columns,
 )
 from tasks.kit.preferences import is_pair, pair_row
+from tasks.kit.problems import has_room
 from tasks.kit.prompts import encode_row_prompt, hold_out, load_rows, prepared, template_arguments
 from tasks.kit.row import Row
 from tasks.kit.turns import encode_spans, reply_spans
@@ -178,7 +179,8 @@ def encode_examples(
     for row in tally.progress():
         if cfg.mode == "sample" and not row.get("is_plain_text"):
             ids = encode_row_prompt(row, tokenizer, cfg, tally)
-            examples.append(Example(row, ids, [False] * len(ids), len(ids)))
+            if has_room(row, ids, tokenizer, cfg, tally):
+                examples.append(Example(row, ids, [False] * len(ids), len(ids)))
             continue
         if isinstance(row.get("taught_reply"), str) and not row["taught_reply"].strip():
             tally.note(row, "dropped: the reply is empty")

@@ -16,10 +16,11 @@ import numpy as np
 
 from common import Completion
 from models.tokenizer import Tokenizer
+from plumbing.event_loop import Failure, attempt, settle
 from plumbing.messages import UserError, say, warn
 from plumbing.plugins import blame, load_function
 from tasks.kit import prompts, tool_calls
-from tasks.kit.episodes import Episode, Failure, attempt, settle
+from tasks.kit.episodes import Episode
 from tasks.kit.files import Row
 from tasks.kit.problems import Problem
 from tasks.kit.rewards import TEXT_INPUTS, Rewards
@@ -83,7 +84,7 @@ class Environment:
     def load_rows(self, task: Any) -> tuple[list[Row], list[Row]]:
         """(training rows, held-out rows). With no rows at all, `reset` makes up every problem."""
         if not self.cfg.data and not hasattr(task, "rows"):
-            blank = [{}] * self.cfg.eval_size
+            blank: list[dict[str, Any]] = [{}] * self.cfg.eval_size
             task = SimpleNamespace(rows=lambda split: blank, __file__="the environment")
         train, held_out = prompts.load_rows(self.cfg, task, environment_row, whole_rows=True)
         for row in train + held_out:
@@ -193,7 +194,5 @@ class EpisodeRewards(Rewards):
         return scores
 
     def as_asked(self, episode: Episode) -> Any:
-        """A prompt of messages gets all the messages that followed it. Plain text gets the answer."""
-        if isinstance(episode.row["prompt"], str) and not self.cfg.reward_messages:
-            return episode.last_turn
-        return episode.messages
+        """A prompt of messages gets all that followed it. Plain text gets the last turn."""
+        return episode.messages if self.wants_messages(episode.row) else episode.last_turn

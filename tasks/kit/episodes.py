@@ -11,57 +11,18 @@ loss would then score something that the model never wrote.
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
 from common import Completion
 from models.tokenizer import Messages, Tokenizer
-from plumbing.event_loop import wait_for
+from plumbing.event_loop import Failure, attempt
 from plumbing.plugins import blame
 from tasks.kit import tool_calls
 from tasks.kit.files import Row
 from tasks.kit.tool_calls import Call
+from tasks.kit.tools import as_text
 
 MARK = "QQturnQQ"  # stands in for a turn of the model's, to find what the template writes after it
-
-
-@dataclass
-class Failure:
-    """What an environment's method raised, in place of its result."""
-
-    error: BaseException
-
-
-def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The function's result or a Failure. For an async function, `settle` gives it later."""
-
-    async def later(pending: Awaitable[Any]) -> Any:
-        try:
-            return await pending
-        except (Exception, SystemExit) as error:
-            return Failure(error)
-
-    try:
-        result = function(*args, **kwargs)
-    except (Exception, SystemExit) as error:
-        return Failure(error)
-    return later(result) if inspect.isawaitable(result) else result
-
-
-def settle(attempts: list[Any]) -> list[Any]:
-    """Wait for the attempts that are async, all at once."""
-    pending = [i for i, result in enumerate(attempts) if inspect.isawaitable(result)]
-    results = list(attempts)
-    if pending:
-        for i, result in zip(pending, wait_for([attempts[i] for i in pending]), strict=True):
-            results[i] = result
-    return results
-
-
-def as_text(value: Any) -> str:
-    """A result as text that a tokenizer accepts, which a lone surrogate is not."""
-    return str(value).encode(errors="replace").decode()
 
 
 class Episode(Completion):
@@ -172,7 +133,7 @@ class Episode(Completion):
             return tool_calls.parse_calls(text)
         parsed = attempt(self.instance.parse_tool_calls, text)
         if isinstance(parsed, Failure):  # most likely the model's mistake, so it reads about it
-            return [Call("unknown", mistake=str(parsed.error))]
+            return [Call("unknown", mistake=str(parsed))]
         return [tool_calls.as_call(call) for call in parsed or []]
 
     def observe(self, results: list[Any], max_turns: int) -> None:
@@ -209,7 +170,7 @@ class Episode(Completion):
         replies = []
         for call, result in zip(self.calls, results, strict=True):
             failed = isinstance(result, Failure)
-            content = as_text({"error": str(result.error)} if failed else result)
+            content = as_text({"error": str(result)} if failed else result)
             replies.append({"role": "tool", "name": as_text(call.name), "content": content})
             self.tool_calls.append((call.name, str(call.arguments), content))
         return replies

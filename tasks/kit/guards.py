@@ -7,19 +7,17 @@ the first row as the model will read it. Skip this file on a first reading.
 
 import itertools
 import json
-import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 from models.chat_template import Messages, split_reasoning
 from models.tokenizer import Tokenizer
-from plumbing.messages import UserError, say, warn
+from plumbing.messages import UserError, progress, say, warn
 from tasks.kit.row import Row
 
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+MANY_ROWS = 5000  # these take long enough to be announced, also where no bar is drawn
 SHOWN = 400  # characters from each end of a long stretch of the first row
 
 
@@ -61,9 +59,10 @@ class Tally:
         self.latest: dict[str, Row] = {}  # so that a row counts once for each event
 
     def progress(self) -> Iterable[Row]:
-        """The rows, with a progress bar if they take more than a moment."""
-        hidden = os.environ.get("RANK", "0") != "0"
-        return tqdm(self.rows, f"encoding {self.noun}", delay=1, mininterval=1, disable=hidden)
+        """The rows, with a progress bar."""
+        if len(self.rows) >= MANY_ROWS:
+            say(f"encoding {len(self.rows)} {self.noun}")
+        return progress(self.rows, f"encoding {self.noun}")
 
     def note(self, row: Row, *events: str) -> None:
         for event in events:

@@ -1,6 +1,6 @@
 """Rows made ready for a script that samples replies. Skip this file on a first reading."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from models.chat_template import Messages, opens_thinking, without_think_tag
 from models.tokenizer import Tokenizer
 from tasks.kit.chats import text_or_messages
 from tasks.kit.guards import Tally, marked, show_first_row, warn_of_unread_columns
+from tasks.kit.layouts import template_columns
 from tasks.kit.prompts import encode_row_prompt, prepared, template_arguments
 from tasks.kit.row import Row
 from tasks.kit.turns import reply_spans
@@ -61,9 +62,7 @@ def encode_problems(
     problems = []
     for row in tally.progress():
         problem = Problem(row, encode_row_prompt(row, tokenizer, cfg, tally))
-        if len(problem.prompt) + cfg.max_new_tokens > tokenizer.context:
-            cap = f"max_new_tokens={cfg.max_new_tokens}"
-            tally.note(row, f"dropped: the prompt and {cap} do not fit in {context}")
+        if not has_room(row, problem.prompt, tokenizer, cfg, tally):
             continue
         if gold and row.first("completion"):
             problem.gold = tokenizer.encode(gold_text(problem, tokenizer, cfg))
@@ -73,6 +72,58 @@ def encode_problems(
         problems.append(problem)
     tally.report(kept=len(problems))
     return problems
+
+
+def has_room(row: Row, prompt: list[int], tokenizer: Tokenizer, cfg: Any, tally: Tally) -> bool:
+    if len(prompt) + cfg.max_new_tokens <= tokenizer.context:
+        return True
+    cap = f"max_new_tokens={cfg.max_new_tokens}"
+    context = f"the model's context of {tokenizer.context}"
+    tally.note(row, f"dropped: the prompt and {cap} do not fit in {context}")
+    return False
+
+
+def rows_with_room(rows: Sequence[Row], tokenizer: Tokenizer, cfg: Any, split: str) -> list[Row]:
+    """The rows that `encode_problems` keeps."""
+    problems = encode_problems(rows, tokenizer, cfg, split)
+    if problems and split == "training":
+        show_first_problem(problems[0], tokenizer)
+    return [problem.row for problem in problems]
+
+
+def check_questions(
+    cfg: Any,
+    splits: list[list[Row]],  # training, held-out and test rows
+    tokenizer: Tokenizer,
+    rewards: Any,
+    longest_prompt: Callable[[Row], list[int]],
+) -> list[list[Row]]:
+    """For reinforce.py, whose prompts are built as it goes: the rows that are sure to fit."""
+    warn_of_unread_columns(cfg, [row for rows in splits for row in rows], rewards, ["kind"])
+    room = tokenizer.context - cfg.token_budget - cfg.max_new_tokens
+    context = f"the context of {tokenizer.context}"
+    too_long = f"dropped: prompt, token_budget and max_new_tokens exceed {context}"
+
+    kept: list[list[Row]] = []
+    for name, rows in zip(("training", "held-out", "test"), splits, strict=True):
+        if name == "training" and cfg.mode != "train":
+            rows = []
+        tally = Tally(rows, f"{name} rows")
+        kept.append([])
+        for row in tally.progress():
+            ids = longest_prompt(row)
+            if len(ids) > room:
+                tally.note(row, too_long)
+                continue
+            text = tokenizer.decode(ids, keep_special=True)
+            row.thinking = opens_thinking(text)
+            for column in template_columns(row):
+                tally.note(row, f"with {column} unused: reinforce.py writes its own prompts")
+            if name == "training" and not kept[-1]:
+                show_first_row(row, text + "[[the LM's text; only the choice of edges is trained]]")
+            kept[-1].append(row)
+        tally.report(kept=len(kept[-1]))
+    return kept
 
 
 def gold_text(problem: Problem, tokenizer: Tokenizer, cfg: Any = None) -> str:

@@ -1,7 +1,7 @@
-"""Tool calls in the middle of batched generation.
+"""Tool calls in the middle of batched generation. Skip this file on a first reading.
 
-The model writes a tool's marker, a payload and the stop marker. The sampler then feeds in the tool's result and a
-second stop, one token a step, while the other rows go on sampling:
+The model writes a tool's marker, a payload and the stop marker. The sampler then feeds in the
+tool's result and a second stop, one token a step, while the other rows go on sampling:
 
     <calc>12+30<stop>42<stop>42
     '---- model ----''-tool-''-model
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from models.tokenizer import Tokenizer
+from plumbing.event_loop import Failure, attempt, settle
 
 
 @dataclass
@@ -27,50 +28,58 @@ class Tools:
 
 
 def tools_of(task: Any) -> Tools | None:
-    return (
-        Tools(task.TOOLS, getattr(task, "TOOL_STOP", "<stop>"))
-        if getattr(task, "TOOLS", None)
-        else None
-    )
+    if not getattr(task, "TOOLS", None):
+        return None
+    return Tools(task.TOOLS, getattr(task, "TOOL_STOP", "<stop>"))
+
+
+def as_text(value: Any) -> str:
+    """A result as text that a tokenizer accepts, which a lone surrogate is not."""
+    return str(value).encode(errors="replace").decode()
 
 
 class Session:
     """The tool calls of one row."""
 
     def __init__(self, tools: Tools, tokenizer: Tokenizer) -> None:
-        self.tools, self.tokenizer = tools, tokenizer
+        self.tools = tools
+        self.tokenizer = tokenizer
         self.written: list[int] = []  # by the model, since the last result
         self.queue: deque[int] = deque()  # a result's tokens that are still to be fed in
-        self.sampled: list[bool] = []
-        self.calls: list[tuple[str, str, str]] = []
+        self.sampled: list[bool] = []  # for each token so far: did the model choose it?
+        self.calls: list[tuple[str, str, str]] = []  # (marker, payload, result)
         self.ended = False
 
     def next(self, token: int) -> int:
         """Given the token that the model drew, return the one that goes into the sequence."""
-        self.sampled.append(not self.queue)
         if self.queue:
+            self.sampled.append(False)
             return self.queue.popleft()
-        self.ended |= token in self.tokenizer.eos_ids
+
+        self.sampled.append(True)
         self.written.append(token)
-        stop, decode = self.tools.stop, self.tokenizer.decode
-        if not self.ended and stop in decode(
-            self.written[-len(stop.encode()) :], keep_special=True
-        ):
-            before, self.written = decode(self.written, keep_special=True).rpartition(stop)[0], []
-            marker = max(self.tools.functions, key=before.rfind)
-            if marker in before:
-                self.call(marker, before.rpartition(marker)[2])
+        if token in self.tokenizer.eos_ids:
+            self.ended = True
+        if not self.ended and self.has_written_stop():
+            text = self.tokenizer.decode(self.written, keep_special=True)
+            self.written = []
+            before_stop = text.rpartition(self.tools.stop)[0]
+            last_marker = max(self.tools.functions, key=before_stop.rfind)
+            if last_marker in before_stop:
+                self.call(last_marker, payload=before_stop.rpartition(last_marker)[2])
         return token
 
+    def has_written_stop(self) -> bool:
+        most_tokens = len(self.tools.stop.encode())  # a token is a byte at least
+        latest = self.tokenizer.decode(self.written[-most_tokens:], keep_special=True)
+        return self.tools.stop in latest
+
     def call(self, marker: str, payload: str) -> None:
-        try:
-            result = str(self.tools.functions[marker](payload))
-        except (
-            Exception
-        ) as error:  # a bad call is the model's mistake, and it gets to read about it
-            result = f"error: {error}"
+        [result] = settle([attempt(self.tools.functions[marker], payload)])
+        if isinstance(result, Failure):  # a bad call is the model's mistake, so it reads about it
+            result = f"error: {result}"
+        result = as_text(result)
         self.calls.append((marker, payload, result))
         ids = self.tokenizer.encode(result + self.tools.stop)
-        self.queue.extend(
-            i for i in ids if i not in self.tokenizer.eos_ids
-        )  # only the model may end its reply
+        # Only the model may end its reply.
+        self.queue.extend(i for i in ids if i not in self.tokenizer.eos_ids)
