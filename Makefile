@@ -18,6 +18,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy __init__.py
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed

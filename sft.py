@@ -58,7 +58,7 @@ from common import gather, shard
 from models import lm, lora, passes, sharding
 from models.prefix import LM, completion_logprobs, pad
 from models.tokenizer import Tokenizer
-from plumbing.messages import progress
+from plumbing.messages import UserError, progress
 from plumbing.plugins import load_task
 from plumbing.settings import Count, NonNegative, Share
 from tasks.kit.dialogues import Example, load_examples
@@ -80,6 +80,10 @@ class Config(lm.TunedLMConfig):
 
     # The keys that may change when a run is opened again.
     FREE: ClassVar = lm.TunedLMConfig.FREE | {"epochs", "max_new_tokens", "temperature", "top_p"}
+
+    def __post_init__(self) -> None:
+        if self.rewards:
+            raise UserError("rewards: sft.py has no rewards. It learns from the rows' own replies")
 
 
 # --------------------------------------------------------------------------------------------------

@@ -85,3 +85,13 @@ def peak(result: dict[str, Any]) -> float:
 def table(header: list[str], rows: list[list[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+
+
+def fill_in(page: Path, parts: dict[str, str]) -> None:
+    """Put each part between its marks in a page: <!-- name --> and <!-- end -->."""
+    text = page.read_text()
+    for name, part in parts.items():
+        before, mark, rest = text.partition(f"<!-- {name} -->\n")
+        if mark:
+            text = before + mark + part + rest[rest.index("<!-- end -->") :]
+    page.write_text(text)

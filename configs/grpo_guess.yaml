@@ -5,13 +5,14 @@ task: guess         # its ENVIRONMENT is the game; `environment: file.py:Class` 
 max_turns: 3
 max_new_tokens: 3   # in each turn: two digits and the end token
 
-steps: 400
+steps: 700
 prompts_per_step: 16
 group_size: 8
-lr: 3e-4
+lr: 1e-3
+lr_decay: linear
 micro_batch: 128
 sample_batch: 128
 
 eval_temperature: 0
-eval_every: 50
+eval_every: 100
 show_every: 100

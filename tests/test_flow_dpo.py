@@ -26,6 +26,7 @@ from models import audio, lora
 from models.codec import SILENCE, Codec
 from models.flow import TinyFlow
 from plumbing.plugins import load_task
+from tasks.kit import clips
 
 
 def test_a_pair_shares_its_time_noise_and_dropout():
@@ -88,9 +89,7 @@ def test_the_reward_hears_what_the_codec_was_told(rate):
 
 def test_rollout_evaluation_and_sample_decode_a_latent_alike(tmp_path, monkeypatch):
     latent = torch.randn(1, *TinyFlow.latent_shape) * 0.5
-    monkeypatch.setattr(
-        flow_dpo, "euler", lambda cfg, model, prompts, x, steps: latent.expand_as(x)
-    )
+    monkeypatch.setattr(clips, "euler", lambda cfg, model, prompts, x, steps: latent.expand_as(x))
     run("flow_dpo", tmp_path, "steps=1")
     call("flow_dpo", tmp_path / "config.yaml", "mode=sample", "prompt=a beep")
     codec = Codec(16000)

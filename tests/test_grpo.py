@@ -192,7 +192,10 @@ def test_the_curriculum_unlocks_levels_in_turn(tmp_path):
 
 
 def test_hitting_the_length_cap_warns_once_by_key(tmp_path, capsys):
-    run("grpo", tmp_path, "max_new_tokens=1", "warm_steps=0")
+    words = ["max_new_tokens=1", "warm_steps=0"]
+    run("grpo", tmp_path / "fixed length", *words)
+    assert "max_new_tokens" not in capsys.readouterr().err
+    run("grpo", tmp_path / "no signal", *words, "rewards={accuracy: 1}")
     assert capsys.readouterr().err.count("max_new_tokens=1") == 1
 
 

@@ -175,7 +175,7 @@ def test_a_bad_config_is_refused_by_name(text, message, tmp_path):
 def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypatch):
     monkeypatch.setattr(lm, "load_model", None)
     monkeypatch.setattr(audio, "load_model", None)
-    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}\n')
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "b"}\n{"body": "b"}\n')
     assert "rows.jsonl, line 2: no prompt" in refusal(
         run, script, tmp_path / "run", f"data={tmp_path}/rows.jsonl"
     )
@@ -185,10 +185,11 @@ def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypat
         "model",
         "task",
         "device",
-        "weights" if script == "flow_dpo" else "adapter",
+        "weights" if script.startswith("flow") else "adapter",
     ):
         assert refusal(run, script, tmp_path / "run", f"{key}=./no/such/thing").startswith(key)
-    assert "no Python file" in refusal(run, script, tmp_path / "run", "rewards={gone.py:f: 1}")
+    gone = refusal(run, script, tmp_path / "run", "rewards={gone.py:f: 1}")
+    assert ("no rewards" if script == "sft" else "no Python file") in gone
     assert not (tmp_path / "run").exists()
 
 

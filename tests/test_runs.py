@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    REWARDED,
     ROOT,
     SCRIPTS,
     arguments,
@@ -170,7 +171,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data,
 @pytest.mark.slow
 @every_script
 def test_a_full_disk_at_each_write_loses_nothing(script, data, tmp_path, monkeypatch):
-    words = [data, "eval_samples=1"] if script == "flow_dpo" else [data]
+    words = [data, "eval_samples=1"] if script.startswith("flow") else [data]
     run(script, tmp_path / "whole", *words)
     for n in range(100):
         writes = iter(range(1000))
@@ -226,7 +227,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(
     )
 
 
-@pytest.mark.parametrize("script", ["grpo", "flow_dpo", "reinforce"])
+@pytest.mark.parametrize("script", ["grpo", "flow_dpo", "flow_grpo", "reinforce"])
 def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
     (tmp_path / "r.py").write_text(
         "def f(prompts, trainer_state): return [i * (trainer_state.global_step < 2) for i in range(len(prompts))]"
@@ -239,7 +240,7 @@ def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
     torch.testing.assert_close(weights(early), weights(late), rtol=0, atol=0)
 
 
-@every_script
+@pytest.mark.parametrize("script", REWARDED)
 def test_a_run_that_never_had_a_signal_says_so_and_writes_no_final(script, data, tmp_path, capsys):
     words = [data, f"rewards={{{ROOT}/tests/rewards.py:constant: 1}}"] + [
         "baseline=leave_one_out"

@@ -1,6 +1,7 @@
-"""A flow model from another library, behind the five names that flow_dpo.py uses. Needs `pip install diffusers`.
+"""A flow model from another library, behind the five names that the flow scripts use.
 
-The transformer is small and random, and the text encoder and decoder are stand-ins: put your own in their places.
+It needs the `diffusers` extra. The transformer is small and random, and the text encoder and the
+decoder are stand-ins: put your own in their places.
 """
 
 import torch
@@ -17,9 +18,8 @@ class MyFlow(nn.Module):
         self.dit = LongCatAudioDiTTransformer(
             dit_dim=32, dit_depth=2, dit_heads=2, dit_text_dim=16, latent_dim=8
         )
-        for p in (
-            self.dit.parameters()
-        ):  # its last layers start at zero, which would leave an adapter no gradient
+        # Its last layers start at zero, which would leave an adapter no gradient.
+        for p in self.dit.parameters():
             if p.dim() == 2 and not p.any():
                 nn.init.normal_(p, std=0.1)
         # What is frozen here is neither trained nor adapted.
@@ -33,11 +33,14 @@ class MyFlow(nn.Module):
         return {"encoder_hidden_states": self.text_encoder(ids), "encoder_attention_mask": ids > 0}
 
     def velocity(self, x: Tensor, t: Tensor, condition: dict[str, Tensor]) -> Tensor:
-        """Here t = 1 is noise and the velocity is noise - clip. This model runs the other way: 1 - t, and minus."""
-        return -self.dit(x, timestep=1 - t, **condition).sample
+        """For us t = 1 is noise, and the velocity is noise - clip."""
+        # This model always reads a clip whose voice it is to copy. Zeros mean that there is none.
+        no_voice = torch.zeros_like(x)
+        # Its time runs the other way, so it gets 1 - t and its answer changes sign.
+        return -self.dit(x, timestep=1 - t, latent_cond=no_voice, **condition).sample
 
     def decode(self, latents: Tensor) -> Tensor:
-        """To (clips, samples) or (clips, channels, samples). If the latents were standardised, undo that here."""
+        """To (clips, samples) or (clips, channels, samples). Undo any scaling of the latents."""
         return torch.tanh(0.1 * self.vocoder(latents)).flatten(1)
 
 

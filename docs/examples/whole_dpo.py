@@ -27,7 +27,47 @@ ROWS = [
 ]
 
 
-def dpo_loss(): ...
+def dpo_loss(
+    logp: torch.Tensor,  # (B, 2) of the chosen and the rejected reply. It carries the gradient
+    ref_logp: torch.Tensor,  # (B, 2) the same under the starting model
+    lengths: torch.Tensor,  # (B, 2) the replies' token counts
+    beta: float = 0.1,
+    kind: str = "sigmoid",
+    label_smoothing: float = 0.0,
+    length_normalize: bool = False,
+    nll_weight: float = 0.0,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each pair's loss (B,), and for the log its margin beta * h (B,). Average the losses."""
+    # Why subtract a reference? A reply's logp mostly tells how long and how ordinary it is, and a
+    # short rejected reply may be far likelier than a long chosen one. Its gain tells only what
+    # training has changed, so every pair starts level.
+    gain = logp - ref_logp
+    if length_normalize or kind == "ipo":
+        # A long reply can gain more just by having more tokens, so compare gains per token.
+        gain = gain / lengths
+    h = gain[:, 0] - gain[:, 1]
+
+    def penalty(h: torch.Tensor) -> torch.Tensor:
+        if kind == "sigmoid":
+            # Where did the KL cost go? Into beta. The loss flattens once h is a few times
+            # 1 / beta, so a high beta stops pushing while the model is still near its reference.
+            return -F.logsigmoid(beta * h)
+        if kind == "hinge":
+            # The sigmoid never quite stops pushing. This stops dead at h = 1 / beta.
+            return F.relu(1 - beta * h)
+        if kind == "ipo":
+            # This aims at h = 1 / (2 beta), and pulls back a pair that has gone further.
+            return (h - 1 / (2 * beta)) ** 2
+        raise ValueError(f"kind must be sigmoid, hinge or ipo, not {kind!r}")
+
+    # If one label in ten is wrong, a tenth of the loss should be that of the swapped pair: -h.
+    loss = (1 - label_smoothing) * penalty(h) + label_smoothing * penalty(-h)
+
+    # h also grows if both replies become less likely, the rejected one faster. The probability
+    # that they lose goes to replies in no pair, which may be gibberish. The SFT loss of the chosen
+    # reply, its negative log-likelihood (NLL) per token, holds that reply up.
+    loss = loss - nll_weight * logp[:, 0] / lengths[:, 0]
+    return loss, beta * h.detach()
 
 
 def encode_prompt(tokenizer, question):

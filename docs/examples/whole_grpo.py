@@ -33,7 +33,54 @@ def reward(text, answer):
     return float(is_right) - 0.01 * len(text)
 
 
-def grpo_loss(): ...
+def grpo_loss(
+    logp: torch.Tensor,  # (B, T) log p of each completion token now; only this has a gradient
+    old_logp: torch.Tensor,  # (B, T) the same under the policy that sampled it
+    ref_logp: torch.Tensor | None,  # (B, T) the same under the starting model; None if beta is 0
+    advantages: torch.Tensor,  # (B,)
+    mask: torch.Tensor,  # (B, T) True on tokens that the model chose: not padding or a tool's
+    beta: float = 0.0,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    sequence_ratio: bool = False,
+    importance: torch.Tensor | float = 1.0,  # (B, T) corrects for a sampler that is not quite p_old
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns three (B,) tensors: each row's loss, KL and clipped tokens, summed over the row."""
+    largest_exponent = 20  # exp(20) is 5e8. Much more would overflow, and spoil the whole gradient
+
+    # Why a ratio? Sampling is slow, so we may want several updates from one batch. After the first,
+    # the samples come from an older policy than the one we are improving. Weighting each token by
+    # p / p_old corrects for that. In the first update the ratio is 1, and its gradient is that of
+    # log p, which leaves the plain policy gradient: A * grad log p.
+    log_ratio = torch.where(mask, logp - old_logp, 0.0)  # mask before exp: inf * 0 would be NaN
+    if sequence_ratio:  # GSPO: the reward judged the whole completion, so its tokens share a ratio
+        token_counts = mask.sum(dim=1, keepdim=True).clamp(min=1)
+        log_ratio = log_ratio.sum(dim=1, keepdim=True) / token_counts
+    ratio = log_ratio.clamp(max=largest_exponent).exp()
+
+    # Why clip? Old samples can be trusted only near the policy that drew them. Once a token has
+    # moved far enough the way its advantage wants, the clipped term is the smaller, and that has no
+    # gradient. A token that moved the wrong way keeps the plain term, which pulls it back.
+    plain = ratio * advantages[:, None]
+    clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages[:, None]
+    policy_loss = -torch.minimum(plain, clipped) * importance
+    was_clipped = (clipped < plain) & mask
+
+    # Why a KL term? A policy that only chases a reward will find its flaws: for a sentiment
+    # classifier, "great great great". The term charges it for drifting from the starting model.
+    # It is off by default because a checked answer is hard to fool, and the term costs a second
+    # forward pass and holds learning back. Turn it on when the reward is a learned model.
+    kl = torch.zeros_like(logp)
+    if ref_logp is not None:
+        # With d = log(p_ref / p), the mean of -d over sampled tokens is the KL. Adding exp(d) - 1,
+        # whose mean is 0, keeps that mean and makes every single term 0 or more.
+        d = torch.where(mask, ref_logp - logp, 0.0)
+        # This is exp(d), except that past the largest exponent it goes on as a straight line.
+        exp_d = d.clamp(max=largest_exponent).exp() * (1 + F.relu(d - largest_exponent))
+        kl = exp_d - d - 1
+
+    token_losses = (policy_loss + beta * kl) * mask
+    return token_losses.sum(dim=1), kl.sum(dim=1).detach(), was_clipped.sum(dim=1)
 
 
 def encode_prompt(tokenizer, question):

@@ -33,7 +33,16 @@ CAPITALS = {
 ROWS = [(f"What is the capital of {land}?", f"{city}.") for land, city in CAPITALS.items()]
 
 
-def sft_loss(): ...
+def sft_loss(
+    logp: torch.Tensor,  # (B, T) log p of each token, given those before it. It has the gradient
+    taught: torch.Tensor,  # (B, T) True on the assistant's tokens; False on the rest and on padding
+    count: int,  # the taught tokens of the whole step, of which these B rows may be only a part
+) -> torch.Tensor:
+    """These rows' part of the step's loss: one number."""
+    # Why not take the mean over these rows? A token in a micro-batch of short replies would then
+    # weigh more than one among long replies, and the gradient would depend on how the step was
+    # split. With one count for the whole step, the parts add up to the mean over all its tokens.
+    return -logp[taught].sum() / count
 
 
 def encode_prompt(tokenizer, question):

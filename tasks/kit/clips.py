@@ -3,7 +3,6 @@
 Skip this file on a first reading. Shapes: P prompts, G clips of each, ... the model's latent shape.
 """
 
-import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -115,25 +114,26 @@ def new_average(cfg: ClipConfig, model: Any) -> Average:
 # Sampling and scoring
 
 
-def dtype_of(cfg: ClipConfig, model: Any) -> torch.dtype:
+def dtype_on(cfg: ClipConfig, device: torch.device) -> torch.dtype:
     """What the model multiplies in."""
-    device = next(model.parameters()).device
     return common.compute_dtype(cfg, device, tiny=cfg.model in TINY_MODELS)
 
 
 def predict(cfg: ClipConfig, model: Any, x: Tensor, t: Tensor, condition: Any) -> Tensor:
     """The model's velocity at points x and times t, in float32."""
-    return common.predict_velocity(model, x, t, condition, dtype_of(cfg, model))
+    return common.predict_velocity(model, x, t, condition, dtype_on(cfg, x.device))
 
 
 def velocity_for(cfg: ClipConfig, model: Any, prompts: list[str]) -> common.Velocity:
     """`common.guided_velocity`, as the config sets it."""
-    return common.guided_velocity(model, prompts, cfg.guidance, dtype_of(cfg, model))
+    dtype = dtype_on(cfg, next(model.parameters()).device)
+    return common.guided_velocity(model, prompts, cfg.guidance, dtype)
 
 
 def euler(cfg: ClipConfig, model: Any, prompts: list[str], x: Tensor, steps: int) -> Tensor:
     """From noise `x` to a latent for each prompt."""
-    return common.euler(velocity_for(cfg, model, prompts), x, common.time_grid(model, steps))
+    velocity = common.guided_velocity(model, prompts, cfg.guidance, dtype_on(cfg, x.device))
+    return common.euler(velocity, x, common.time_grid(model, steps))
 
 
 @dataclass
@@ -200,8 +200,8 @@ class Listener:
         scores: list[Record] = [{} for _ in rows]
         if self.setup.rewards is not None:
             shared = {"sample_rate": self.model.sample_rate, "evaluating": self.step == 0}
-            score = functools.partial(self.setup.rewards.score, rows, self.step, shared)
-            scores = score(groups=groups, waveforms=waveforms)
+            rewards = self.setup.rewards
+            scores = rewards.score(rows, self.step, shared, groups=groups, waveforms=waveforms)
 
         for i, row, waveform, own in zip(numbers, rows, waveforms, scores, strict=True):
             record = {"prompt": row["prompt"]} | own

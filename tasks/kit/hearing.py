@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from models import matmul
 from plumbing.messages import UserError, first_line, require
 
 
@@ -40,6 +41,7 @@ def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
     """A frozen model of transformers and its processor, from a folder or the hub."""
     transformers = require("transformers", "transformers", f"listening with {name}")
     source = str(Path(name).expanduser()) if name.startswith("~") else name
+    transformers.logging.disable_progress_bar()
     try:
         processor = transformers.AutoProcessor.from_pretrained(source)
         model = getattr(transformers, model_class).from_pretrained(
@@ -47,6 +49,9 @@ def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
         )
     except Exception as error:
         raise UserError(f"{name} did not load as a {model_class}: {first_line(error)}") from error
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = matmul.Linear  # the same layer, but twice as fast on some processors
     # If the run uses a GPU, "cuda" is this rank's own.
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
     return model.eval().requires_grad_(False).to(device), processor
