@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -110,14 +110,18 @@ def folder_of(name: str, seed: int) -> Path:
     return FOLDER / f"{re.sub(r'[^a-zA-Z0-9.]+', '_', name)}-{seed}"
 
 
-def python(*arguments: str) -> str:
-    """Run Python on one core, and return its warnings. A failure ends the whole command."""
+def python(*arguments: str) -> tuple[str, float]:
+    """Run Python on one core: (its output, its processor seconds). A failure ends the command."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "PLAINLOOP_CACHE": str(FOLDER / "cache")}
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{shlex.join(arguments)} failed: {done.stderr[-2000:]}")
-    return done.stderr
+    with tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        log.seek(0)
+        output = log.read()
+    if status != 0:
+        sys.exit(f"{shlex.join(arguments)} failed: {output[-2000:]}")
+    return output, usage.ru_utime + usage.ru_stime
 
 
 def run(name: str, words: str, seed: int, data_keys: list[str]) -> None:
@@ -126,9 +130,9 @@ def run(name: str, words: str, seed: int, data_keys: list[str]) -> None:
         return
     shutil.rmtree(folder, ignore_errors=True)
     script = next(path.name for path in ROOT.glob("*.py") if words.startswith(f"{path.stem}_"))
-    start = time.perf_counter()
-    log = python(script, *shlex.split(words), *data_keys, f"seed={seed}", f"out_dir={folder}")
-    result: dict[str, Any] = {"seconds": time.perf_counter() - start, "warm": "warm start" in log}
+    overrides = [*data_keys, f"seed={seed}", f"out_dir={folder}"]
+    log, seconds = python(script, *shlex.split(words), *overrides)
+    result: dict[str, Any] = {"seconds": seconds, "warm": "warm start (once)" in log}
 
     if "coin_flip" in words or "eval_every=0" in words:  # judge it by the task's own reward
         python(script, str(folder), "mode=eval", "rewards={}")

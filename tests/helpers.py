@@ -2,7 +2,9 @@
 
 import gc
 import importlib
+import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -151,3 +153,18 @@ def randomise(model, std=0.1, only=""):
             if only in name:
                 p.add_(std * torch.randn(p.shape, generator=generator))
     return model
+
+
+def trl_templates():
+    """The chat templates of real models, which TRL ships."""
+    return Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+
+
+def with_template(model, name, parent):
+    """A folder with a model's small files, and one of TRL's templates."""
+    folder = parent / name
+    folder.mkdir(exist_ok=True)
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(model / file, folder / file)
+    shutil.copyfile(trl_templates() / f"{name}.jinja", folder / "chat_template.jinja")
+    return folder

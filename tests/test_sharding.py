@@ -1,0 +1,86 @@
+"""shard=true, on real processes, against one process that holds the whole model."""
+
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, arguments, finish, logged, refusal, run, write_rows
+from safetensors.torch import load_file
+from test_endings import FAILS_ONCE
+from test_rewards import reward_key
+
+pytestmark = pytest.mark.slow
+# One launch runs all three scripts, since starting the ranks takes most of the time.
+DRIVER = """
+import importlib, sys
+sys.path.insert(0, {root!r})
+import common
+from plumbing.launch import run_main
+from plumbing.run import Run
+
+def check_split(self):
+    states = [t for state in self.optimizer.state.values() for t in state.values() if t.dim()]
+    assert sum(t.to_local().nbytes for t in states) < 0.6 * sum(t.numel() * 4 for t in states)
+    assert all(t.to_local().untyped_storage().nbytes() < 0.7 * t.numel() * 4 for t in states)
+
+end_step = Run.end_step
+Run.end_step = lambda self, *args: check_split(self) or end_step(self, *args)
+for script, words in {jobs!r}.items():
+    module = importlib.import_module(script)
+    try:
+        run_main(module.main, common.load_config(module.Config, words))
+    except common.UserError as error:
+        print("stopped:", error)
+import torch.distributed
+torch.distributed.destroy_process_group()
+"""
+
+
+def launch(tmp_path, ranks, jobs):
+    (tmp_path / "driver.py").write_text(DRIVER.format(root=str(ROOT), jobs=jobs))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    return finish([*torchrun, f"--nproc_per_node={ranks}", tmp_path / "driver.py"]).stdout
+
+
+def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, tmp_path):
+    """Tied weights, passes that do not divide, a rank with no rows, and an error on one rank."""
+    rows = [{"prompt": "the cat" + " sat" * i, "completion": " on the mat"} for i in range(5)]
+    shared = [f"model={checkpoint('llama')}", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    shared += ["task=", "warm_steps=null", "lr=1e-3", "micro_batch=1", "steps=6", "save_every=0"]
+    failing = reward_key(tmp_path, FAILS_ONCE.replace("STEP", "1"))
+    own = {
+        "sft": ["rows_per_step=2", "activation_checkpointing=true"],
+        "lm_dpo": ["pairs_per_step=5"],
+        "grpo": ["beta=0.1", "curriculum_steps=0", "group_size=2", failing],
+    }
+    folders = {script: tmp_path / ("run" if script == "grpo" else script) for script in own}
+
+    def jobs(steps):
+        words = ["shard=true", f"steps={steps}"]
+        return {s: arguments(s, folders[s], *shared, *own[s], *words) for s in own}
+
+    (tmp_path / "broken").touch()
+    assert "the judge is down" in launch(tmp_path, 2, jobs(2))
+    assert (tmp_path / "run/checkpoints/step-00000001.safetensors").exists()
+    (tmp_path / "broken").unlink()
+    assert "stopped" not in launch(tmp_path, 3, jobs(4))
+
+    for script, folder in folders.items():
+        alone = run(script, tmp_path / f"{script}-alone", *shared, *own[script], "steps=4").folder
+        weights = [load_file(f / "final/model.safetensors") for f in (folder, alone)]
+        torch.testing.assert_close(*weights, atol=5e-4, rtol=0)  # one step moves a weight by 1e-3
+        for each in (folder, alone):
+            run(script, each, *shared, *own[script])
+        expected = logged(alone, "grad_norm")
+        assert logged(folder, "grad_norm") == pytest.approx(expected, rel=1e-3) and min(expected) > 0
+        key = {"sft": "loss", "lm_dpo": "margin", "grpo": "sequence_kl"}[script]
+        expected = logged(alone, key, "eval")
+        assert logged(folder, key, "eval") == pytest.approx(expected, rel=1e-2, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [("lora_rank=2", "lora_rank=0"), ("optimizer=soap", "adamw"), ("model=lstm", "an LSTM")],
+)
+def test_what_cannot_be_sharded_is_refused_by_name(word, said, tmp_path):
+    assert said in refusal(run, "grpo", tmp_path, "shard=true", word)
