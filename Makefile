@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN = .venv/bin
 
-.PHONY: demo test quick lint bench results
+.PHONY: demo test quick lint bench results gpu-check
 
 demo: .venv/.base
 	$(BIN)/python grpo.py configs/grpo_char.yaml
@@ -26,6 +26,10 @@ bench: .venv/.dev
 
 results: .venv/.dev
 	$(BIN)/python -m bench.results
+
+gpu-check: .venv/.base
+	$(BIN)/python -m pip install --quiet -e ".[hf]"
+	$(BIN)/python -m bench.gpu_check
 
 .venv/.base: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
 Spell out 417:    four hundred and seventeen
 """
 
+import functools
 import random
 from typing import Any
 
@@ -26,6 +27,7 @@ def in_words(number: int) -> str:
     return f"{start} and {in_words(rest)}" if rest else start
 
 
+@functools.cache
 def rows(split: str) -> list[dict[str, Any]]:
     numbers = list(range(1000))
     random.Random(0).shuffle(numbers)  # so that the first few are a fair sample

@@ -79,6 +79,11 @@ def distilgpt2():
 
 
 @pytest.fixture(scope="session")
+def recognisers():
+    return [downloaded(name) for name in ("openai/whisper-tiny", "facebook/wav2vec2-base-960h")]
+
+
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(name) -> a folder that transformers wrote: a small random model in shards, with a BPE tokenizer."""
     import tokenizers

@@ -16,23 +16,15 @@ def loudness(waveforms):
     return waveforms.std(dim=1).log()
 """
 # script: (reward, settings)
+FLOW = "steps=12 lr=1e-3 ema=false group_size=8 prompts_per_step=8 warm_steps=100".split()
 CASES = {
     "grpo": ("vowels", ["steps=12", "lr=0.01", "group_size=16", "warm_steps=60", "eval_size=64"]),
     "lm_dpo": (
         "vowels",
         ["steps=12", "lr=0.01", "pairing=plain", "weighting=none", "nll_weight=1", "warm_steps=60"],
     ),
-    "flow_dpo": (
-        "loudness",
-        [
-            "steps=12",
-            "lr=1e-3",
-            "ema=false",
-            "group_size=8",
-            "prompts_per_step=8",
-            "warm_steps=100",
-        ],
-    ),
+    "flow_dpo": ("loudness", FLOW),
+    "flow_grpo": ("loudness", FLOW),
 }
 
 

@@ -38,7 +38,8 @@ def saved_steps(folder):
 
 @pytest.mark.parametrize(
     ("script", "step"),  # step 2 is followed by an evaluation, and step 3 by the next rollout
-    [(s, n) for s in ("grpo", "flow_dpo", "flow_grpo", "reinforce") for n in (2, 3)] + [("lm_dpo", 2)],
+    [(s, n) for s in ("grpo", "flow_dpo", "flow_grpo", "reinforce") for n in (2, 3)]
+    + [("lm_dpo", 2)],
 )
 def test_a_rewards_error_loses_no_step(script, step, tmp_path):
     words = [reward_key(tmp_path, FAILS_ONCE.replace("STEP", str(step))), "save_every=0"]

@@ -19,7 +19,9 @@ from plumbing import messages, outputs, released, settings
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 
 
-@pytest.mark.parametrize("spelling", ["../a/pairs.jsonl", "link.jsonl", "hard.jsonl", "../a/*.jsonl"])
+@pytest.mark.parametrize(
+    "spelling", ["../a/pairs.jsonl", "link.jsonl", "hard.jsonl", "../a/*.jsonl"]
+)
 def test_an_input_is_never_written_over(spelling, tmp_path, monkeypatch):
     for name in ("a", "here"):
         (tmp_path / name).mkdir()
@@ -35,7 +37,10 @@ def test_an_input_is_never_written_over(spelling, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        *[(name, "train") for name in ("pairs.jsonl", "eval_pairs.jsonl", "run.json", "report.json")],
+        *[
+            (name, "train")
+            for name in ("pairs.jsonl", "eval_pairs.jsonl", "run.json", "report.json")
+        ],
         *[(name, "eval") for name in ("eval.json", "eval_samples.jsonl")],
         ("final/model.safetensors", "train"),
         ("base/config.json", "train"),

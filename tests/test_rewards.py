@@ -122,7 +122,10 @@ def test_a_reward_cannot_change_the_run_through_its_arguments(script, tmp_path):
         run(script, tmp_path / vandal, key, f"data={data}", *QUICK)
     assert outcome(tmp_path / "True") == outcome(tmp_path / "False")
     for wav in (tmp_path / "False").rglob("*.wav"):
-        assert wav.read_bytes() == (tmp_path / "True" / wav.relative_to(tmp_path / "False")).read_bytes()
+        assert (
+            wav.read_bytes()
+            == (tmp_path / "True" / wav.relative_to(tmp_path / "False")).read_bytes()
+        )
 
 
 @pytest.mark.slow
@@ -272,7 +275,9 @@ def test_the_users_code_loads_after_the_device_is_set(script, tmp_path, monkeypa
     module = __import__(script)
     monkeypatch.setattr(module, "init_distributed", lambda _: monkeypatch.setenv("DEVICE", "set"))
     source = "import os\nraise ValueError('the device is ' + os.environ.get('DEVICE', 'unset'))"
-    assert "the device is set" in refusal(run, script, tmp_path / "run", reward_key(tmp_path, source))
+    assert "the device is set" in refusal(
+        run, script, tmp_path / "run", reward_key(tmp_path, source)
+    )
 
 
 def test_reinforce_tells_rewards_its_real_length_and_logs_the_baseline_that_it_uses(tmp_path):

@@ -72,7 +72,9 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
         for each in (folder, alone):
             run(script, each, *shared, *own[script])
         expected = logged(alone, "grad_norm")
-        assert logged(folder, "grad_norm") == pytest.approx(expected, rel=1e-3) and min(expected) > 0
+        assert (
+            logged(folder, "grad_norm") == pytest.approx(expected, rel=1e-3) and min(expected) > 0
+        )
         key = {"sft": "loss", "lm_dpo": "margin", "grpo": "sequence_kl"}[script]
         expected = logged(alone, key, "eval")
         assert logged(folder, key, "eval") == pytest.approx(expected, rel=1e-2, abs=1e-4)

@@ -1,0 +1,301 @@
+"""Nothing in a row is lost on the way to the model. The templates are those of real models."""
+
+import json
+import re
+
+import pytest
+from helpers import VARIED, refusal, trl_templates, with_template, write_rows
+
+import common
+import grpo
+import lm_dpo
+import sft
+from models.chat_template import compile_template
+from models.tokenizer import HFTokenizer
+from tasks.kit.guards import marked
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Today's weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name"}},
+            "required": ["city"],
+        },
+    },
+}
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Malmö"}}}
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+CHAT = [said("user", "Hi"), said("assistant", "Hello."), said("user", "Rain in Malmö?")]
+WITH_TOOLS = [
+    said("user", "Rain in Malmö?"),
+    said("assistant", "", tool_calls=[CALL | {"id": "call12345"}]),
+    said("tool", "drizzle", name="weather", tool_call_id="call12345"),
+]
+
+
+@pytest.fixture
+def prepared(tmp_path, request):
+    """prepared(script, rows, ...) -> its Setup, on the char model or under a real template."""
+
+    def prepare(script, rows, *words, template=None):
+        words += (f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", f"out_dir={tmp_path}/run")
+        if template:
+            folder = with_template(request.getfixturevalue("smol"), template, tmp_path)
+            words += (f"model={folder}",)
+        (tmp_path / "config.yaml").write_text("task: lookup\neval_every: 0\nrewards: {}")
+        if script is grpo and not any(word.startswith("rewards") for word in words):
+            words += ("rewards={answer: 1}",)
+        return script.prepare(
+            common.load_config(script.Config, [f"{tmp_path}/config.yaml", *words])
+        )
+
+    return prepare
+
+
+def text_of(setup, ids):
+    return setup.tokenizer.decode(ids, keep_special=True)
+
+
+@pytest.mark.slow
+def test_ids_equal_those_of_transformers_for_every_template_that_trl_ships(smol):
+    from transformers import AutoTokenizer
+
+    theirs, ours = AutoTokenizer.from_pretrained(smol), HFTokenizer(smol)
+    thought = said("assistant", "Yes.", reasoning_content="Clouds.", thinking="Clouds.")
+    cases = [
+        ([said("system", "Be brief."), *CHAT], {}),
+        (CHAT, {"enable_thinking": False}),
+        (WITH_TOOLS, {"tools": [WEATHER]}),
+        ([*CHAT, thought, said("user", "Sure?")], {}),
+    ]
+    compared = 0
+    for path in sorted(trl_templates().glob("*.jinja")):
+        if path.stem.endswith("_training"):
+            continue
+        ours.template = compile_template(path.read_text(), smol)
+        for messages, arguments in cases:
+            try:
+                expected = theirs.apply_chat_template(
+                    messages,
+                    chat_template=path.read_text(),
+                    add_generation_prompt=True,
+                    return_dict=False,
+                    **arguments,
+                )
+            except Exception:  # not every template takes a system turn, or tools
+                continue
+            assert ours.encode_prompt(messages, **arguments) == expected, path.stem
+            compared += 1
+    assert compared > 350
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("smollm2", ["Hello.<|im_end|>", "Yes.<|im_end|>"]),
+        ("qwen3", ["Hello.<|im_end|>", "<think>\n\n</think>\n\nYes.<|im_end|>"]),
+        ("llama3", ["Hello.<|eot_id|>", "Yes.<|eot_id|>"]),
+    ],
+)
+def test_sft_teaches_every_reply_with_its_end_token_and_nothing_else(
+    template, expected, smol, tmp_path
+):
+    from transformers import AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(with_template(smol, template, tmp_path))
+    theirs.add_tokens(
+        ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], special_tokens=True
+    )
+    theirs.save_pretrained(tmp_path / template)
+    messages = [said("system", "Say Yes."), *CHAT, said("assistant", "Yes.")]
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
+    words = [f"model={tmp_path / template}", f"data={data}", "eval_every=0"]
+    setup = sft.prepare(common.load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
+    [example] = setup.train
+    assert example.ids == theirs.apply_chat_template(messages, return_dict=False)
+    shown = marked(setup.tokenizer, example.ids, example.taught)
+    assert re.findall(r"(?s)\[\[(.*?)\]\]", shown) == expected
+
+
+@pytest.mark.slow
+def test_sharegpts_calls_are_taught_and_its_observations_are_not(prepared):
+    turns = [("human", "Rain?"), ("function_call", json.dumps(CALL["function"]))]
+    turns += [("observation", "drizzle"), ("gpt", "A little.")]
+    row = {"conversations": [{"from": who, "value": text} for who, text in turns]}
+    row |= {"tools": json.dumps([WEATHER["function"]]), "system": "You forecast."}
+    setup = prepared(sft, [row], template="qwen2_5")
+    shown = marked(setup.tokenizer, setup.train[0].ids, setup.train[0].taught)
+    assert "You forecast." in shown and "Today's weather" in shown and "drizzle" in shown
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Malmö"}}\n</tool_call>'
+    assert re.findall(r"(?s)\[\[(.*?)<\|im_end\|>\]\]", shown) == [call, "A little."]
+
+
+@pytest.mark.parametrize(
+    ("row", "shown"),
+    [
+        ({"prompt": "a", "completion": "b"}, "a[[b<eos>]]"),
+        ({"question": "a", "answer": 7}, "a[[7<eos>]]"),
+        ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb[[c<eos>]]"),
+        ({"text": "abc"}, "a[[bc<eos>]]"),
+    ],
+)
+def test_sft_layouts(row, shown, prepared, capsys):
+    prepared(sft, [row])
+    assert shown.replace("\n", "\n    ") in capsys.readouterr().out
+
+
+def test_sft_cuts_and_drops_long_rows_with_a_count(prepared, capsys):
+    rows = [{"prompt": "a" * n, "completion": "bbbb"} for n in (2, 6, 7, 9)]
+    assert [len(example.ids) for example in prepared(sft, rows, "max_length=8").train] == [7, 8, 8]
+    warned = capsys.readouterr().err
+    assert "2 cut to max_length=8" in warned and "1 dropped" in warned
+
+
+@pytest.mark.parametrize("script", [sft, lm_dpo, grpo])
+def test_an_unread_column_is_named_and_prompt_template_brings_it_in(script, prepared, capsys):
+    row = {"Story": "Ann has 3 figs.", "question": "How many?"}
+    row |= {"chosen": "3", "rejected": "4"} if script is lm_dpo else {"answer": "3"}
+    prepared(script, [row])
+    assert "nothing reads the column story" in capsys.readouterr().err
+    prepared(script, [row], r"prompt_template={story}\n{question}")
+    shown = capsys.readouterr()
+    assert "nothing reads" not in shown.err and "Ann has 3 figs.\n    How many?[[" in shown.out
+
+
+def test_options_get_letters_and_an_index_means_its_letter(prepared):
+    row = {"q": "Pick.", "options": ["fig", "yam", "oat"], "gold": {"index": 1}}
+    setup = prepared(grpo, [row], r"prompt_template={q}\n{options}", "answer_column=gold.index")
+    assert text_of(setup, setup.train[0].prompt) == "Pick.\nA. fig\nB. yam\nC. oat"
+    assert setup.train[0].row["answer"] == "B"
+    assert "did you mean options" in refusal(prepared, grpo, [row], "prompt_template={option}")
+
+
+def test_pictures_and_verdicts_are_named(prepared, capsys):
+    prepared(grpo, [{"prompt": "What is this?", "answer": "a fig", "image": "fig.png"}])
+    assert "will not see the column image" in capsys.readouterr().err
+    row = {"prompt": "Greet me.", "completion": "Go away.", "label": False}
+    assert "good or bad" in refusal(prepared, grpo, [row])
+
+
+def test_verls_rows_have_their_answer(prepared):
+    row = {"prompt": [said("user", "6 * 7?")], "reward_model": {"ground_truth": "42"}}
+    assert prepared(grpo, [row]).train[0].row["answer"] == "42"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "Be kind.", "question": "Hi", "chosen": "Good day", "rejected": "What"},
+        {"system_prompt": "Be kind.", "prompt": [said("user", "Hi")]}
+        | {"chosen": [said("assistant", "Good day")], "rejected": [said("assistant", "What")]},
+        {"input": {"messages": [said("developer", "Be kind."), said("user", "Hi")]}}
+        | {"preferred_output": [said("assistant", "Good day")]}
+        | {"non_preferred_output": [said("assistant", "What")]},
+        {
+            "messages": [
+                said("system", "Be kind."),
+                said("user", "Hi"),
+                said("assistant", "Good day"),
+            ]
+        }
+        | {"rejected_response": "What"},
+    ],
+    ids=["orca", "system_prompt", "openai", "ms-swift"],
+)
+def test_pair_layouts_keep_their_system_text(row, prepared, capsys):
+    setup = prepared(lm_dpo, [row], template="qwen2_5")
+    [pair] = setup.pairs["training"]
+    assert text_of(setup, pair.prompt).startswith("<|im_start|>system\nBe kind.<|im_end|>")
+    assert [text_of(setup, ids).split("<")[0] for ids in (pair.chosen, pair.rejected)] == [
+        "Good day",
+        "What",
+    ]
+    assert "nothing reads" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("content", [None, ""])
+def test_a_reply_may_be_a_tool_call(content, prepared):
+    row = {"prompt": CHAT, "tools": [WEATHER], "rejected": [said("assistant", "No idea.")]}
+    row["chosen"] = [said("assistant", content, tool_calls=[CALL])]
+    setup = prepared(lm_dpo, [row], template="qwen2_5")
+    [pair] = setup.pairs["training"]
+    assert "Today's weather" in text_of(setup, pair.prompt)
+    assert '"city": "Malmö"' in text_of(setup, pair.chosen)
+
+
+@pytest.mark.slow
+def test_a_trained_reply_keeps_its_reasoning(prepared):
+    row = {
+        "prompt": "6 * 7?",
+        "chosen": "<think>Six sevens.</think>42",
+        "rejected": "<think>Add.</think>13",
+    }
+    setup = prepared(lm_dpo, [row], template="deepseek_r1_distill")
+    [pair] = setup.pairs["training"]
+    whole = text_of(setup, pair.prompt + pair.chosen)
+    assert "Six sevens.</think>42" in text_of(setup, pair.chosen) and whole.count("<think>") == 1
+
+
+@pytest.mark.slow
+def test_template_arguments_are_booleans_and_a_rows_own_win(prepared):
+    rows = [{"prompt": "a"}, {"prompt": "b", "chat_template_kwargs": {"enable_thinking": True}}]
+    words = ["chat_template_kwargs={enable_thinking: false}", VARIED]
+    setup = prepared(grpo, rows, *words, template="qwen3")
+    assert ["</think>" in text_of(setup, problem.prompt) for problem in setup.train] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.slow
+def test_what_a_template_leaves_out_is_counted(prepared, capsys):
+    prepared(grpo, [{"prompt": WITH_TOOLS, "tools": [WEATHER]}], VARIED, template="phi3")
+    warned = capsys.readouterr().err
+    assert all(f"1 with {lost} left out" in warned for lost in ("tool calls", "the tools"))
+    assert "a message of the role tool" in warned
+
+
+@pytest.mark.slow
+def test_only_turn_markers_mean_that_a_prompt_is_formatted(prepared, capsys):
+    prompts = ["What does <filename> mean?", "<|im_start|>user\nHi<|im_end|>\n"]
+    setup = prepared(grpo, [{"prompt": prompt} for prompt in prompts], VARIED, template="smollm2")
+    first, second = (text_of(setup, problem.prompt) for problem in setup.train)
+    assert first.endswith("assistant\n") and second == prompts[1]
+    assert "1 taken as already formatted" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_templates_end_of_turn_stops_sampling_and_rewards_see_special_tags(smol, tmp_path):
+    folder = with_template(smol, "qwen2_5_base", tmp_path)
+    for name, change in (
+        ("config", {"eos_token_id": 0}),
+        ("tokenizer_config", {"eos_token": "<|endoftext|>"}),
+    ):
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    tokenizer = HFTokenizer(folder)
+    ids = tokenizer.encode("<filename>a<|im_end|>more")
+    reply = common.as_completion(tokenizer, ids, [0.0] * len(ids))
+    assert (reply.text, reply.finished) == ("<filename>a", True)
+
+
+def test_levels_that_are_all_different_cost_no_table(prepared):
+    rows = [{"prompt": "a", "answer": 1, "level": i / 7} for i in range(3000)]
+    setup = prepared(grpo, rows, "curriculum_steps=2")
+    cfg = grpo.Config(curriculum_steps=2)
+    assert [grpo.unlocked_level(cfg, setup.train, step) for step in (1, 3, 10**6)] == [
+        0,
+        1 / 7,
+        2999 / 7,
+    ]

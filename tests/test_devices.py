@@ -1,0 +1,87 @@
+"""Every script on a pretend GPU. This finds a tensor on the wrong device, and nothing else."""
+
+import re
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, SCRIPTS, arguments, call, finish, logged, run, write_rows
+from pretend import pretend
+
+import common
+from plumbing import plugins
+from plumbing.launch import run_main
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = [{"prompt": f"a beep then a hum {i}", "answer": i} for i in range(5)]
+    return f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"
+
+
+def on_device(kind, script, tmp_path, *words):
+    """Train, resume and use every mode. The run on the CPU also makes the warm start."""
+    run(script, tmp_path / "cpu", "steps=2", *words)
+    with pretend(kind):
+        run(script, tmp_path / "run", "steps=1", *words)
+        run(script, tmp_path / "run", "steps=2", *words)
+        for mode in ("eval", "sample", "export"):
+            call(script, tmp_path / "run", f"mode={mode}")
+    return [logged(tmp_path / name, "grad_norm")[0] for name in ("run", "cpu")]
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_every_script_keeps_its_tensors_on_the_device(script, kind, data, tmp_path):
+    ours, expected = on_device(kind, script, tmp_path, data)
+    assert ours == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("grpo", "lora_dropout=0.1 beta=0.1 explore=true top_p=0.9 max_new_tokens=20"),
+        ("grpo", "task=guess max_turns=2 optimizer=soap"),
+        ("flow_dpo", "overlap_rewards=true sample_batch=2"),
+        ("flow_grpo", "updates_per_rollout=2"),
+    ],
+)
+def test_options_in_bfloat16(script, words, tmp_path):
+    words = [*words.split(), "dtype=bfloat16", "lora_rank=2"]
+    assert on_device("cuda", script, tmp_path, *words)[0] > 0
+
+
+@pytest.mark.parametrize("name", ["qwen3", "sliding"])
+def test_checkpoints_and_long_rows(name, checkpoint, tmp_path, monkeypatch):
+    from models import long_rows, passes, prefix, transformer
+
+    for module in (long_rows, passes, prefix, transformer):
+        monkeypatch.setattr(module, "LONG", 8, raising=False)
+    words = [f"model={checkpoint(name)}", "task=sums", "lora_rank=2", "beta=0.1", "warm_steps=null"]
+    assert on_device("cuda", "grpo", tmp_path, *words, "max_new_tokens=12")[0] > 0
+
+
+MOVES = [
+    (script, match.span())
+    for script in SCRIPTS
+    for match in re.finditer(r"\.to\((\w+\.)?device\)", (ROOT / f"{script}.py").read_text())
+]
+
+
+@pytest.mark.parametrize(("script", "span"), MOVES)
+def test_taking_away_any_move_to_the_device_is_noticed(script, span, data, tmp_path):
+    run(script, tmp_path / "cpu", data, "steps=1", "eval_every=0")
+    source = (ROOT / f"{script}.py").read_text()
+    (tmp_path / "mutant.py").write_text(source[: span[0]] + source[span[1] :])
+    mutant = plugins.load_file(str(tmp_path / "mutant.py"), "script")
+    cfg = common.load_config(mutant.Config, arguments(script, tmp_path / "run", data))
+    with pretend("cuda"), pytest.raises(RuntimeError, match="device mismatch"):
+        run_main(mutant.main, cfg)
+    plugins.forget()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_gpu_check_says_why_it_skips():
+    assert "skipped: " in finish([sys.executable, "-m", "bench.gpu_check"], cwd=ROOT).stdout
