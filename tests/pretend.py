@@ -20,7 +20,8 @@ MAY_MIX = FOLLOW_THE_FIRST | {"_has_compatible_shallow_copy_type", "__set__", "_
 
 
 def tensors_in(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [t for t in tensors if type(t).__name__ != "CausalBias"]  # only a flag, on no device
 
 
 def is_tagged(tensor):

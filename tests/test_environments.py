@@ -152,7 +152,7 @@ def test_only_the_models_tokens_get_a_gradient_and_the_sampler_agrees(tmp_path, 
 
     monkeypatch.setattr(grpo, "split_rollout", check_rollout)
     monkeypatch.setattr(grpo, "grpo_loss", check_loss)
-    run("grpo", tmp_path / "run", *chatty(tmp_path), "steps=2", "eval_every=0")
+    run("grpo", tmp_path / "run", *chatty(tmp_path), "steps=2", "beta=0", "eval_every=0")
     assert seen and all(seen)
 
 

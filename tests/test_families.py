@@ -177,7 +177,9 @@ def test_the_other_scripts_train_it_in_full_and_in_bfloat16_and_leave_its_tower(
 ):
     folder = build(name, checkpoint, tmp_path / "base")
     train("lm_dpo", folder, tmp_path / "dpo", "dtype=bfloat16", "pairs_per_step=1")
-    train("reinforce", folder, tmp_path / "controller", "max_nodes=1", "strategies=" + STRATEGIES)
+    train(
+        "reinforce", folder, tmp_path / "controller", "baseline=moving", "strategies=" + STRATEGIES
+    )
     words = ["lora_rank=0", "activation_checkpointing=true", "weight_decay=0.1", "rows_per_step=1"]
     train("sft", folder, tmp_path / "sft", *words)
     before, after = (load_file(f / "model.safetensors") for f in (folder, tmp_path / "sft/final"))

@@ -107,7 +107,7 @@ def encode_spans(
         if ids[tokens : tokens + len(piece)] == piece:
             tokens += len(piece)
         else:  # the piece splits differently when alone, as when a token lies across its edge
-            tokens = shared_length(ids, tokenizer.encode_formatted(text[:to], templated))
+            tokens = tokens_within(tokenizer, ids, tokenizer.encode_formatted(text[:to], templated))
         characters = to
         return tokens
 
@@ -116,3 +116,15 @@ def encode_spans(
         last = advance(end)
         inside[first:last] = [True] * (last - first)
     return ids, inside
+
+
+def tokens_within(tokenizer: Tokenizer, ids: list[int], start_ids: list[int]) -> int:
+    """How many of `ids` lie wholly within the text of `start_ids`, which is how theirs starts."""
+    shared = shared_length(ids, start_ids)
+    rest = tokenizer.decode(start_ids[shared:], keep_special=True)
+    count = shared
+    while count < len(ids) and rest:
+        if not rest.startswith(tokenizer.decode(ids[shared : count + 1], keep_special=True)):
+            break
+        count += 1
+    return count
