@@ -8,8 +8,8 @@ fresh noise to a step. The next point is then a draw from a Gaussian whose mean 
 and that draw plays the part of a token. The rest is GRPO: sample a group of clips for one prompt,
 and make the steps of the better clips more likely.
 
-One noisy step, from x at time t to time t + dt. Time runs from 1 (noise) to 0 (the clip), so dt is
-negative. v is the model's velocity, and a is `noise_level`:
+One noisy step, from time t to time t + dt. Time runs from 1 (noise) to 0 (the clip), so dt is
+negative. Here x is the noisy point on the way, v is the model's velocity, and a is `noise_level`:
 
     sigma  = a * sqrt(t / (1 - t))
     mean   = x + (v + sigma^2 / (2 t) * (x + (1 - t) * v)) * dt
@@ -21,15 +21,17 @@ The loss, for each noisy step of a clip whose reward is r:
 
     A     = (r - mean of the group) / (std of the whole batch)
     ratio = p(x_next) / p_old(x_next)                             p_old is the policy that drew it
-    loss  = -min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A) + beta * KL(p || p_ref)
+    loss  = -min(ratio * A, clamp(ratio, 1 - eps, 1 + eps) * A) + beta * KL(p || p_ref)
 
-One step by hand, for a latent of one number. Two clips take a step with mean 0.4 and std 0.5:
+One step by hand, for a latent of one number. Two clips each draw x_next from a Gaussian whose mean
+is 0.4 and whose std is 0.5. Their rewards have mean 0.5 and std 0.71 (dividing by n - 1), and the
+ratio is 1:
 
-    clip    x_next    reward     A      d log p / d mean        d loss / d mean
-                                        = (x_next - mean) / std^2     = -A * that
-     1       0.9        1      +0.71         +2                   -1.41
-     2       0.15       0      -0.71         -1                   -0.71
+    clip    x_next    reward     A      d log p / d mean     d loss / d mean
+     1       0.9        1      +0.71         +2                  -1.41
+     2       0.15       0      -0.71         -1                  -0.71
 
+d log p / d mean is (x_next - mean) / std^2, and the last column is -A times that.
 A step against the gradient raises the mean: towards where the better clip went, and away from
 where the worse one went. No gradient passes through the reward, or from one step to the next.
 
@@ -38,9 +40,10 @@ Run it:
     python flow_grpo.py configs/flow_grpo_tiny.yaml       six sounds, with no download
     python flow_grpo.py configs/flow_grpo_speech.yaml     spoken digits, rewarded by Whisper
 
-What to expect. Watch the held-out `reward`. A group's advantages add up to 0, so the loss is little
-more than the KL term. Evaluation takes plain steps, with no added noise. With a learned reward,
-also watch a judge that is not rewarded: this method is good at finding a reward's flaws.
+What to expect. Watch the held-out `reward`. In the first update every ratio is 1 and the advantages
+add up to 0, so the logged loss is only beta * KL. The gradient of the rest is not 0. Evaluation
+takes plain steps, with no added noise. With a learned reward, also watch a judge that is not
+rewarded: this method is good at finding a reward's flaws.
 
 Departures from the paper. It tunes image models, and adds noise to every step. Here only the first
 `noisy_steps` get noise and a gradient. As in its code, log p and the KL are means over the latent,
@@ -83,9 +86,10 @@ class Config(clips.ClipConfig):
     noise_level: Positive = 0.7  # a: more explores further, but makes worse clips to learn from
     noisy_steps: Count = 2  # K: how many of a clip's first steps get noise and are trained on
     beta: NonNegative = 0.04  # weight of the KL to the starting model; at 0 no reference is kept
-    # optimizer steps on each batch of clips; clipping matters from the second on
+    # optimizer steps on each batch of clips; ratio_eps matters from the second on
     updates_per_rollout: Count = 1
-    clip: Fraction = 1e-3  # a ratio that is further than this from 1 earns nothing more
+    # stop pushing a step up at a ratio of 1 + this, and stop pushing one down at 1 - this
+    ratio_eps: Fraction = 1e-3
 
     def __post_init__(self) -> None:
         if self.group_size < 2:
@@ -104,22 +108,22 @@ def flow_grpo_loss(
     advantages: torch.Tensor,  # (B,)
     kl: torch.Tensor,  # (B,) from `step_kl`. It carries a gradient too
     beta: float = 0.04,
-    clip: float = 1e-3,
+    eps: float = 1e-3,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each clip's loss for one of its steps (B,), and for the log whether it was clipped (B,)."""
+    """Each clip's loss for one of its steps (B,), and for the log whether eps stopped it (B,)."""
     # In the first update on a batch the ratio is 1, and its gradient is that of log p. In later
     # ones it corrects for the samples having come from an older policy.
     ratio = (logp - old_logp).exp()
 
-    # Why so narrow a clip, where tokens get 0.2? log p is a mean over thousands of numbers, some of
+    # Why is eps 0.001, when tokens get 0.2? log p is a mean over the latent's many numbers, some of
     # which have become more likely and some less. Even a large change moves that mean very little.
     plain = ratio * advantages
-    clipped = ratio.clamp(1 - clip, 1 + clip) * advantages
-    policy_loss = -torch.minimum(plain, clipped)
+    clamped = ratio.clamp(1 - eps, 1 + eps) * advantages
+    policy_loss = -torch.minimum(plain, clamped)
 
     # Why is the KL term on by default, unlike in grpo.py? An audio reward is nearly always a
     # learned model, and some strange noise will please it more than any real sound does.
-    return policy_loss + beta * kl, clipped < plain
+    return policy_loss + beta * kl, clamped < plain
 
 
 def step_logp(x_next: Tensor, mean: Tensor, std: float) -> Tensor:
@@ -130,7 +134,11 @@ def step_logp(x_next: Tensor, mean: Tensor, std: float) -> Tensor:
 
 
 def step_kl(mean: Tensor, ref_mean: Tensor, sigma: float) -> Tensor:
-    """Between two Gaussians of one width, the KL is a squared distance: (B, ...) -> (B,)."""
+    """How far a step has moved from the starting model's: (B, ...) -> (B,).
+
+    The exact KL between the two Gaussians is (mean - ref_mean)^2 / (2 std^2). Like the paper's
+    code, we divide by sigma^2 instead, which gives |dt| times the KL.
+    """
     return (mean - ref_mean).square().flatten(1).mean(dim=1) / (2 * sigma**2)
 
 
@@ -148,7 +156,7 @@ class Step:
 
     @property
     def std(self) -> float:
-        """Of the noise that the step adds. It is a variance that grows with time, hence the root."""
+        """The std of the noise that the step adds. Its variance is sigma^2 * |dt|."""
         return self.sigma * math.sqrt(-self.dt)
 
 
@@ -161,7 +169,7 @@ def schedule(times: list[float], noise_level: float, noisy_steps: int) -> list[S
         # ones would stay in the sound.
         sigma = 0.0
         if k < noisy_steps:
-            # At t = 1 the formula would divide by 0, so the second time stands in.
+            # At t = 1, 1 - t is 0, so the first step divides by 1 - times[1].
             sigma = noise_level * math.sqrt(t / (1 - min(t, times[1])))
         steps.append(Step(t, times[k + 1] - t, sigma))
     return steps
@@ -170,9 +178,10 @@ def schedule(times: list[float], noise_level: float, noisy_steps: int) -> list[S
 def step_mean(velocity: common.Velocity, x: Tensor, step: Step) -> Tensor:
     """Where the model would have the step from x (B, ...) end, before any noise is added."""
     v = velocity(x, step.t)
-    # Added noise would leave x noisier than the model expects at the next time. So take as much
-    # away as we add. Following the velocity back to t = 1 gives the model's guess at the noise
-    # that is in x now, and the step removes a little of that.
+    # Added noise would leave x noisier than the model expects, so take as much away. x holds noise
+    # of std t. Adding a variance of sigma^2 |dt| raises that std by about sigma^2 |dt| / (2 t). So
+    # remove that much of the model's guess at the noise, which is where v would lead by t = 1.
+    # dt is negative, so adding the correction to v subtracts it from x.
     noise_in_x = x + (1 - step.t) * v
     correction = step.sigma**2 / (2 * step.t) * noise_in_x
     return x + (v + correction) * step.dt
@@ -232,8 +241,10 @@ class MicroBatch:
     first_logp: dict[int, Tensor] = field(default_factory=dict)  # by noisy step
 
     def old_logp(self, k: int, logp: Tensor) -> Tensor:
-        """In the first update the weights are still those that sampled, so log p is log p_old."""
-        return self.first_logp.setdefault(k, logp.detach())
+        """log p_old of noisy step k, given the log p that this update has just computed."""
+        if k not in self.first_logp:  # the first update: the weights are still those that sampled
+            self.first_logp[k] = logp.detach()
+        return self.first_logp[k]
 
     def kl(self, k: int, mean: Tensor, step: Step) -> Tensor:
         if not self.ref_means:
@@ -267,7 +278,7 @@ def add_reference(
 
 
 def update_metrics(totals: Tensor, count: int, grad_norm: float) -> dict[str, float]:
-    """From this rank's sums of loss, KL and clipped steps to the figures of one update."""
+    """From this rank's sums of loss, KL and clamped steps to the figures of one update."""
     loss, kl, clipped = (torch.tensor(gather([totals.tolist()])).sum(dim=0) / count).tolist()
     return {"loss": loss, "kl": kl, "clip_fraction": clipped, "grad_norm": grad_norm}
 
@@ -365,22 +376,22 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
         for _ in range(cfg.updates_per_rollout):
             # 3. Add up the gradient. Go back to each point where a clip took a noisy step, and ask
             # the model how likely that step is. All steps of a clip share its advantage.
-            totals = torch.zeros(3, device=device)  # loss, KL and clipped steps, for the log
+            totals = torch.zeros(3, device=device)  # loss, KL and clamped steps, for the log
             for batch in micro_batches:
                 velocity = clips.velocity_for(cfg, model, batch.prompts)
                 for k, noisy_step in enumerate(noisy_steps):
                     mean = step_mean(velocity, batch.points[:, k], noisy_step)
                     logp = step_logp(batch.points[:, k + 1], mean, noisy_step.std)
                     kl = batch.kl(k, mean, noisy_step)
-                    losses, clipped = flow_grpo_loss(
-                        logp, batch.old_logp(k, logp), batch.advantages, kl, cfg.beta, cfg.clip
+                    losses, clamped = flow_grpo_loss(
+                        logp, batch.old_logp(k, logp), batch.advantages, kl, cfg.beta, cfg.ratio_eps
                     )
                     loss = losses.sum() / count
                     loss.backward()
-                    totals += torch.stack([losses.sum(), kl.sum(), clipped.sum()]).detach()
+                    totals += torch.stack([losses.sum(), kl.sum(), clamped.sum()]).detach()
 
-            # 4. Sum over the ranks, clip, and step. If every group was tied, skip the step: Adam's
-            # momentum would move the weights with nothing to go by. All ranks decide alike.
+            # 4. Sum over the ranks, cap the gradient's norm, and step. If every advantage is 0,
+            # skip the step, KL term included, so that Adam's momentum alone cannot move the model.
             sync_gradients(params)
             grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm).item()
             if advantages.any() and math.isfinite(grad_norm):

@@ -1,6 +1,7 @@
 """SFT, or supervised fine-tuning: teach a language model to write the replies that you show it.
 
-Start reading here. The other scripts have this same loop, with another loss.
+Start reading here. The other scripts share this outline: get a batch, compute a loss, and step.
+Some of them sample their own batch.
 
 The idea. At each position of a text, a language model gives a probability p to every token that
 might come next. Show it a good reply, and raise the probability of each token that really did come:
@@ -103,13 +104,13 @@ def sft_loss(
 
 
 def token_logps(model: LM, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    """`logp` and `taught` for the loss, (B, T) each."""
+    """`logp` and `taught` for the loss, (B, T) each. T counts from the first taught token."""
     prompts = []
     rests = []
     masks = []
     for example in examples:
-        # The tokens before the first taught one have only to be read. The rest get a log p, and if
-        # the user speaks again among them, the mask leaves that turn out.
+        # Split the row at its first taught token. What comes before is context only. Everything
+        # from there on is scored, and the mask leaves out any later turn of the user's.
         first = example.taught.index(True)
         prompts.append(example.ids[:first])
         rests.append(example.ids[first:])
@@ -303,8 +304,8 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
             parts.append(loss.item())
         lora.set_dropout(model, 0.0)  # evaluation has none
 
-        # 3. Sum over the ranks, clip, and step. Clipping shortens a long gradient, so that one odd
-        # batch cannot undo the run. One that has overflowed would ruin the weights, so skip it.
+        # 3. Sum over the ranks, cap the gradient's norm, and step. The cap keeps one odd batch from
+        # undoing the run. If the norm is inf or NaN, the step would ruin the weights, so skip it.
         if not cfg.shard:  # a sharded model has summed them in the backward pass
             sync_gradients(params)
         norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
@@ -319,7 +320,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
         # 4. Log, evaluate, save.
         metrics = {
             "loss": sum(gather(parts)),
-            "tokens": count / len(examples),
+            "tokens": count / len(examples),  # taught tokens in the average row
             "grad_norm": grad_norm,
             "lr": common.learning_rate(cfg, step),
         }

@@ -1,6 +1,7 @@
-"""Time trainers a step at a time, in turn, and note their peak memory and when their first steps began.
+"""Time trainers a step at a time, in turn, and note their peak memory.
 
-A shared machine's speed can drift by half within minutes. Taking turns makes every trainer meet the same drift.
+A shared machine's speed can drift by half within minutes. Taking turns makes every trainer meet the
+same drift.
 """
 
 import json
@@ -14,17 +15,18 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-# Without these, glibc returns every large tensor to the system and faults it in again, which would slow TRL unfairly.
+# Without these, glibc returns every large tensor to the system and faults it in again, which would
+# slow TRL unfairly.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_MMAP_MAX_": "0"}
 
 
 def end_turn() -> None:
-    """A trainer calls this after each step, with its clock off. It sleeps until `take_turns` wakes it."""
+    """A trainer calls this after each step. It sleeps until `take_turns` wakes it."""
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def take_turns(jobs: dict[Path, list[str]]) -> list[dict[str, Any]]:
-    """Each job is Python's arguments, under the folder in which it writes metrics.jsonl. Only one runs at a time."""
+    """`jobs` is {the folder of a metrics.jsonl: Python's arguments}. One runs at a time."""
     processes: dict[Path, subprocess.Popen[bytes]] = {}
     results: dict[Path, dict[str, Any]] = {folder: {} for folder in jobs}
     try:
@@ -59,7 +61,7 @@ def take_turns(jobs: dict[Path, list[str]]) -> list[dict[str, Any]]:
 
 
 def script_job(arguments: list[str], folder: Path) -> dict[Path, list[str]]:
-    """One of the four scripts, with no evaluation."""
+    """One of our scripts, with no evaluation."""
     return {
         folder: [
             "-m",

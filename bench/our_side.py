@@ -1,4 +1,7 @@
-"""A real script that gives up its turn after each step: python -m bench.our_side [--no-onednn] SCRIPT CONFIG ..."""
+"""A real script that gives up its turn after each step.
+
+python -m bench.our_side [--no-onednn] SCRIPT CONFIG ...
+"""
 
 import runpy
 import sys

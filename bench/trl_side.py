@@ -1,4 +1,4 @@
-"""TRL's side of bench/speed.py: python -m bench.trl_side WORKLOAD ROWS STEPS FOLDER"""
+"""TRL's side of bench/speed.py: python -m bench.trl_side WORKLOAD ROWS STEPS FOLDER [MICRO]"""
 
 import json
 import sys
@@ -14,11 +14,13 @@ from transformers import TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from bench.measure import end_turn
-from bench.workloads import MODEL, variety
+from bench.workloads import MODEL, REPLY_TOKENS, variety
 
 CUDA = torch.cuda.is_available()
 # On a CPU, the sizes at which TRL has been fastest. On a GPU, a whole group or a whole step.
-MICRO_BATCH = {"G": 8, "G_short": 8, "D": 4} if CUDA else {"G": 2, "G_short": 8, "D": 1}
+MICRO_BATCH = {"G": 2, "G_short": 8, "L": 2, "D": 1}
+if CUDA:
+    MICRO_BATCH = {"G": 8, "G_short": 8, "L": 8, "D": 4}
 
 
 def now() -> float:
@@ -50,8 +52,9 @@ class Stopwatch(TrainerCallback):
         setattr(owner, method, timed)
 
 
-def main(workload: str, rows: str, steps: str, folder: str) -> None:
-    micro, watch = MICRO_BATCH[workload], Stopwatch()
+def main(workload: str, rows: str, steps: str, folder: str, micro_batch: str = "") -> None:
+    micro = int(micro_batch or MICRO_BATCH[workload])
+    watch = Stopwatch()
     lengths: list[int] = []
 
     def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -93,7 +96,11 @@ def main(workload: str, rows: str, steps: str, folder: str) -> None:
         ]
     else:
         config = GRPOConfig(
-            num_generations=8, max_completion_length=32, beta=0.04, shuffle_dataset=False, **shared
+            num_generations=8,
+            max_completion_length=REPLY_TOKENS[workload],
+            beta=0.04,
+            shuffle_dataset=False,
+            **shared,
         )
         trainer = GRPOTrainer(args=config, reward_funcs=reward, **parts)
         watch.watch(trainer, "_generate", "generate_seconds")

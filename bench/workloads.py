@@ -1,4 +1,4 @@
-"""The rows that the benchmarks train on: made-up prose of an exact length, with the chat template already applied."""
+"""The benchmarks' rows: made-up prose of an exact length, already in the chat template."""
 
 import json
 import random
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS = {"G": (184, 200), "G_short": (30, 36), "D": (184, 200)}
+PROMPT_TOKENS = {"G": (184, 200), "G_short": (30, 36), "L": (30, 36), "D": (184, 200)}
+REPLY_TOKENS = {"G": 32, "G_short": 32, "L": 256}
 WORDS = [
     ["The baker", "A sailor", "The judge", "A nurse", "The tailor", "A farmer"],
     ["bought", "sold", "found", "painted", "repaired", "counted"],
@@ -17,7 +18,7 @@ WORDS = [
 
 
 def variety(completions: list[str], **_: Any) -> list[float]:
-    """A reward that costs nothing and differs within a group, so that no group is tied and skipped."""
+    """A reward that costs nothing and differs within a group, so that no group is skipped."""
     return [len(set(text)) / 30 + len(text) / 1000 for text in completions]
 
 

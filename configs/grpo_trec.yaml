@@ -6,7 +6,9 @@
 # Then:
 #   python grpo.py configs/grpo_trec.yaml data=data/trec_train.jsonl eval_data=data/trec_test.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-prompt_template: "{question}\nDoes this ask for a description, thing, abbreviation, person, place or number? It asks for a"
+# The wording matters. GRPO can only strengthen a class that gets sampled, and under this prompt no
+# class starts far ahead. Under one that favours a class, a run can lock onto it: docs/results.md.
+prompt_template: "{question}\nIs the answer a thing, description, person, place, number or abbreviation? The answer is a"
 chat: false
 lora_rank: 16
 lora_alpha: 32
@@ -15,7 +17,9 @@ steps: 130
 prompts_per_step: 8
 group_size: 32      # a prompt is computed once, so one-token completions are nearly free
 max_new_tokens: 1
-lr: 2e-4
+lr: 3e-4
+lr_warmup: 20
+lr_decay: linear
 micro_batch: 256
 sample_batch: 256
 

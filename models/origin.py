@@ -46,7 +46,7 @@ class OriginConfig(RunConfig):
 
 
 def sources(cfg: OriginConfig) -> tuple[str, str]:
-    """(base model, adapter). `model` may be an adapter, such as a run's final/, which names a base."""
+    """(base model, adapter). `model` may itself be an adapter, which then names the base."""
     adapter = pinned(cfg, cfg.adapter, "adapter")
     if cfg.model in TINY_KINDS:
         kept = cfg.folder / "base"  # a run keeps its warm start, so that it outlives the cache

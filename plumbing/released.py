@@ -26,5 +26,5 @@ RESULT_FILES = [
 
 
 def recorded_value(value: Any) -> Any:
-    """A key's value as its run.json has it: any text that looked like a Python path lost its start."""
+    """A key's value as its run.json has it: text that looked like a .py path lost its start."""
     return json.loads(re.sub(r'"[^"]*/([^"/]+\.py[:"])', r'"\1', json.dumps(value)))

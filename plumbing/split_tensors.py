@@ -33,7 +33,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def like(value: Tensor, model_tensor: Any) -> Tensor:
-    """This rank's part of `value`, if `model_tensor` is split and has its shape. Nothing is sent."""
+    """This rank's part of `value`, if `model_tensor` is split and has its shape."""
     if not is_split(model_tensor) or value.shape != model_tensor.shape:
         return value
     tensors = importlib.import_module("torch.distributed.tensor")

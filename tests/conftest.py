@@ -12,7 +12,8 @@ import common  # noqa: E402
 from models import hf  # noqa: E402
 
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}"
+    "<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 LLAMA3 = {
@@ -85,7 +86,7 @@ def recognisers():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """checkpoint(name) -> a folder that transformers wrote: a small random model in shards, with a BPE tokenizer."""
+    """checkpoint(name) -> a small random model that transformers wrote, with a BPE tokenizer."""
     import tokenizers
     import transformers
 

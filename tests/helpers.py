@@ -110,7 +110,7 @@ def logged(folder, key, split="train"):
 
 
 def outcome(folder):
-    """All that two runs must share to be the same run: final/ to the byte, and the logs apart from their timings."""
+    """What the same run must repeat: final/ to the byte, and the logs apart from timings."""
     logs = {str(p.relative_to(folder)): lines(p) for p in folder.rglob("*.jsonl")}
     logs["metrics.jsonl"] = [
         {k: v for k, v in line.items() if "seconds" not in k} for line in logs["metrics.jsonl"]
@@ -120,7 +120,7 @@ def outcome(folder):
 
 
 def gradients(monkeypatch, script, *argv):
-    """Run a script and return each update's gradient, as it is before clipping and Adam, by parameter name."""
+    """Run a script, and return each update's gradient before clipping, by parameter name."""
     module, seen, names = importlib.import_module(script), [], {}
     sync, make = module.sync_gradients, common.make_optimizer
 

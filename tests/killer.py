@@ -1,4 +1,6 @@
-"""python killer.py SCRIPT FOLDER [key=value ...]: for each n, SIGKILL a run at its nth write and run it again.
+"""python killer.py SCRIPT FOLDER [key=value ...]
+
+For each n, SIGKILL a run at its nth write, and run it again.
 
 Each attempt is a forked process, which spares it the seconds that importing torch takes.
 """
@@ -18,18 +20,27 @@ script, folder, *words = sys.argv[1:]
 def attempt(n, kill_at):
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.environ["PLAINLOOP_CACHE"], writes = (
-        f"{folder}/cache{n}",
-        itertools.count(),
-    )  # so the warm start is hit too
-    os.fsync = lambda _: next(writes) == kill_at and os.kill(os.getpid(), signal.SIGKILL)
-    run(script, Path(folder, f"run{n}"), *words)
+    os.environ["PLAINLOOP_CACHE"] = f"{folder}/cache{n}"  # so that the warm start is hit too
+    writes = itertools.count()
+
+    def count_a_write(path):
+        # Most of a flow script's writes are wav files, which are all alike.
+        if ".wav" not in str(path) or ("prompt0-sample0" in str(path)):
+            if next(writes) == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    # A kill just before each rename meets every state that the folder can be left in.
+    replace = Path.replace
+    Path.replace = lambda source, target: count_a_write(target) or replace(source, target)
+    os.fsync = lambda descriptor: None
+    out_dir = Path(folder, f"run{n}")
+    if not list(out_dir.glob("checkpoints/step-00000004*")):
+        run(script, out_dir, *words, "steps=2")
+    run(script, out_dir, *words)
     os._exit(0)
 
 
-for n in itertools.count(
-    0, 3 if script == "flow_dpo" else 1
-):  # most of flow_dpo's writes are wav files
+for n in itertools.count():
     if (code := attempt(n, n)) == 0:
         break
     assert code == -signal.SIGKILL and attempt(n, -1) == 0

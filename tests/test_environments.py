@@ -48,7 +48,7 @@ def tool_call(amount):
 
 @pytest.fixture
 def play(smol, tmp_path, monkeypatch):
-    """play(a list of turns for each rollout) -> (setup, episodes, records), under Qwen's template."""
+    """play(a list of turns for each rollout) -> (setup, episodes, records)"""
     write(tmp_path, {"counter.py": COUNTER})
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go.", "target": 5}])
 

@@ -197,7 +197,8 @@ def test_a_folder_of_prompts_a_reward_of_the_users_and_unknown_words(tmp_path, c
     write_rows(tmp_path / "test_metadata.jsonl", [{"caption": "a dog then a beep", "gain": 3}])
     (tmp_path / "r.py").write_text(
         "def f(waveforms, sample_rate, prompts, rows):\n"
-        "    return [row['gain'] + w.std() / sample_rate for w, row in zip(waveforms.double(), rows)]"
+        "    pairs = zip(waveforms.double(), rows)\n"
+        "    return [row['gain'] + w.std() / sample_rate for w, row in pairs]"
     )
     run("flow_dpo", tmp_path / "run", f"data={tmp_path}", f"rewards={{{tmp_path}/r.py:f: 1}}")
     assert {

@@ -239,3 +239,54 @@ def test_the_demo_learns(tmp_path):
     call("grpo", "grpo_char", f"out_dir={tmp_path}", "steps=100", "eval_every=100")
     before, after = logged(tmp_path, "accuracy", "eval")
     assert before < 0.4 and after > 0.75 and all(map(math.isfinite, logged(tmp_path, "loss")))
+
+
+def test_the_group_that_the_docstring_works_by_hand():
+    advantages = common.group_advantages(torch.tensor([[1.0, 0, 0, 0]]))[0]
+    logp, mask = pad([[-1.0] * n for n in (2, 4, 3, 1)], CPU)
+    logp.requires_grad_()
+    losses, _, _ = grpo.grpo_loss(logp, logp.detach(), None, advantages, mask)
+    loss = (losses * grpo.loss_weights(mask.sum(dim=1).float(), "token", 4)).sum()
+    loss.backward()
+    assert loss.item() == pytest.approx(0.1, abs=1e-4)
+    assert logp.grad[mask].tolist() == pytest.approx([-0.15] * 2 + [0.05] * 8, abs=1e-4)
+
+
+def test_an_unknown_variant_raises():
+    with pytest.raises(ValueError, match="Group"):
+        common.group_advantages(torch.ones(1, 2), "Group")
+    with pytest.raises(ValueError, match="tokens"):
+        grpo.loss_weights(torch.ones(2), "tokens", 4)
+
+
+def test_epochs_set_the_steps(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": str(i)} for i in range(5)])
+    run("grpo", tmp_path / "run", f"data={data}", "epochs=2", "eval_every=0")
+    assert logged(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
+
+
+def test_mask_truncated_keeps_capped_rows_out_of_the_loss(tmp_path, monkeypatch):
+    ends = []
+    score = grpo.completion_logprobs
+
+    def record(model, prompts, replies, temperature):
+        ends.extend(reply[-1] for reply in replies)
+        return score(model, prompts, replies, temperature)
+
+    monkeypatch.setattr(grpo, "completion_logprobs", record)
+    run("grpo", tmp_path, "mask_truncated=true", "warm_steps=60", "group_size=16", "eval_every=0")
+    assert 0 < min(logged(tmp_path, "length_capped")) < 1 and set(ends) == {256}
+
+
+def test_greedy_evaluation_and_the_held_out_kl(tmp_path):
+    run("grpo", tmp_path, "eval_temperature=0", "eval_samples=2", "beta=0.1", "lr=0.02")
+    first, second, *_ = lines(tmp_path / "samples.jsonl")
+    assert first == second and min(logged(tmp_path, "distinct")) > 0.5
+    distances = logged(tmp_path, "sequence_kl", "eval")
+    assert distances[0] == 0 != distances[-1]
+
+
+def test_pass_at_k_and_the_standard_error_by_hand():
+    records = [{"accuracy": value} for value in (1, 0, 0, 0, 1, 1)]
+    assert common.pass_at_k(records, 2) == {"pass@2": pytest.approx(2 / 3)}
+    assert common.standard_errors(records, 2) == {"accuracy_se": pytest.approx(0.5 / 3**0.5)}

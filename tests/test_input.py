@@ -130,7 +130,8 @@ def load(tmp_path, text, *words):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_values_are_read_by_type(encoding, tmp_path):
-    text = "lr: 1e-5\r\nsteps: 1e3\r\nchat: false\r\nsystem_prompt: 007\r\nrewards: {a: 1, b: 2}\r\nlora_targets: [x]\r\n"
+    text = "lr: 1e-5\r\nsteps: 1e3\r\nchat: false\r\nsystem_prompt: 007\r\n"
+    text += "rewards: {a: 1, b: 2}\r\nlora_targets: [x]\r\n"
     cfg = load(
         tmp_path,
         text.encode(encoding),

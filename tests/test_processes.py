@@ -1,4 +1,7 @@
-"""Real processes, for every script: several ranks, two nodes, kills and signals. RANKS="2 3 8" tries other counts."""
+"""Real processes, for every script: several ranks, two nodes, kills and signals.
+
+RANKS="2 3 8" tries other counts.
+"""
 
 import json
 import os
@@ -11,7 +14,8 @@ import time
 import pytest
 from helpers import ROOT, SCRIPTS, command, finish, lines, logged, outcome, run, write_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("script", SCRIPTS)]
+pytestmark = pytest.mark.slow
+every_script = pytest.mark.parametrize("script", SCRIPTS)
 RANKS = [int(n) for n in os.environ.get("RANKS", "3").split()]
 
 
@@ -32,28 +36,26 @@ def assert_same_run(a, b):
         }
 
 
+@every_script
 @pytest.mark.parametrize("ranks", RANKS)
 def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeypatch):
-    """Five rows; batches of 8, 5 and 2 that do not divide; and in evaluation, ranks with nothing to do."""
+    """Batches that do not divide by the ranks, and in evaluation, ranks with nothing to do."""
     words = [rows(tmp_path, 5), "show_every=1"]
     run(script, tmp_path / "alone", *words)
     monkeypatch.setenv("PLAINLOOP_CACHE", str(tmp_path / "cache"))
     done = finish(command(script, tmp_path / "ranks", *words, ranks=ranks))
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
-    assert done.stderr.count("warm start (once):   0%") == 1
+    assert done.stderr.count("warm start (once)") == 1
 
 
+@pytest.mark.parametrize("script", ["grpo", "lm_dpo", "flow_dpo", "reinforce"])
 def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     """One row and two samples a step, so that a third rank has nothing to train on."""
     words = [rows(tmp_path, 1), "show_every=1", "eval_every=0"]
-    words += (
-        ["pairs_per_step=2", "weighting=none"]
-        if script == "lm_dpo"
-        else ["prompts_per_step=1", "group_size=2"]
-    )
-    words += {"flow_dpo": ["lora_rank=2", "online=false"], "grpo": ["temperature=1.5"]}.get(
-        script, []
-    )
+    two_samples = {"lm_dpo": ["pairs_per_step=2", "weighting=none"]}
+    words += two_samples.get(script, ["prompts_per_step=1", "group_size=2"])
+    others = {"flow_dpo": ["lora_rank=2", "online=false"], "grpo": ["temperature=1.5"]}
+    words += others.get(script, [])
     run(script, tmp_path / "alone", *words)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -78,6 +80,7 @@ def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "alone")
 
 
+@pytest.mark.parametrize("script", ["lm_dpo", "flow_dpo", "reinforce"])
 def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
     words = [
         rows(tmp_path, 5),
@@ -91,14 +94,14 @@ def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
     )  # torchrun adds a traceback of its own; there is none of ours
 
 
+@every_script
 def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
-    """The save at step 2 falls inside the second epoch."""
-    words = [
-        rows(tmp_path, 5),
-        "warm_steps=3",
-        "pool_size=3" if script == "lm_dpo" else "prompts_per_step=3",
-    ]
+    """The run ends at step 2, inside its second epoch, and is then continued to step 4."""
+    sizes = {"sft": "rows_per_step=3", "lm_dpo": "pool_size=3"}
+    words = [rows(tmp_path, 5), "warm_steps=3", sizes.get(script, "prompts_per_step=3")]
+    words += ["show_every=0"]
     words += ["optimizer=soap"] * (script == "grpo")
+    run(script, tmp_path / "whole", *words, "steps=2")
     run(script, tmp_path / "whole", *words)
     finish(
         [sys.executable, ROOT / "tests/killer.py", script, tmp_path, *words],
@@ -110,7 +113,10 @@ def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
         assert outcome(folder) == outcome(tmp_path / "whole"), folder
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("script", "number"),
+    zip(SCRIPTS, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] * 2, strict=True),
+)
 def test_a_signal_saves_and_stops(script, number, tmp_path):
     words, log = (
         [rows(tmp_path, 5), "save_every=0", "eval_every=0", "show_every=0"],

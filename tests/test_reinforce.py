@@ -30,7 +30,7 @@ def parts(tmp_path, *words):
 
 
 class Forced:
-    """Stands in for a generator: its noise is so large that the controller must draw these labels."""
+    """A generator whose noise is so large that the controller must draw these labels."""
 
     def __init__(self, labels):
         self.labels = list(labels)

@@ -230,7 +230,8 @@ def test_a_non_finite_gradient_never_reaches_the_weights(
 @pytest.mark.parametrize("script", ["grpo", "flow_dpo", "flow_grpo", "reinforce"])
 def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
     (tmp_path / "r.py").write_text(
-        "def f(prompts, trainer_state): return [i * (trainer_state.global_step < 2) for i in range(len(prompts))]"
+        "def f(prompts, trainer_state):\n"
+        "    return [i * (trainer_state.global_step < 2) for i in range(len(prompts))]"
     )
     words = [f"rewards={{{tmp_path}/r.py:f: 1}}", "weight_decay=0.1"] + [
         "baseline=leave_one_out"
@@ -285,7 +286,7 @@ def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "job.py").write_text(
         f"import pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import common, grpo\n"
         "common.launch(grpo.main, grpo.Config)\n"
-        "print('threads:', [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')])"
+        "print('threads:', [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')])"
     )
     job = [
         tmp_path / "job.py" if word == str(ROOT / "grpo.py") else word

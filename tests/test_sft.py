@@ -44,7 +44,7 @@ PLAIN = [
 
 
 def tokens_by_hand(tokenizer, row):
-    """(ids, labels) of a dialogue under the template in conftest.py. -100 marks what is not taught."""
+    """(ids, labels) under the template in conftest.py. -100 marks what is not taught."""
     ids = [tokenizer.bos_token_id]
     labels = [-100]
     for message in row["messages"]:

@@ -1,4 +1,4 @@
-"""The promises made to a reader: each loss pastes, the scripts stand alone, and the docs match the code."""
+"""The promises made to a reader: each loss pastes, and the docs match the code."""
 
 import ast
 import importlib
@@ -104,6 +104,12 @@ def test_reinforce_loss_by_hand():
     assert [*logp.grad.tolist(), *entropy.grad.tolist()] == pytest.approx([-0.75, 1.25, -0.1, -0.1])
 
 
+def test_sft_and_flow_grpo_losses_paste():
+    logp = torch.tensor([[-1.0, -3.0]])
+    assert pasted("sft")(logp, torch.tensor([[False, True]]), 2) == 1.5
+    assert pasted("flow_grpo")(logp[0], logp[0], logp[0], -logp[0], 1.0)[0].tolist() == [2, 6]
+
+
 def test_the_distributed_helpers_are_identical():
     for name in ("init_distributed", "sync_gradients"):
         assert (
@@ -193,7 +199,8 @@ model, x = torch.nn.Sequential(torch.nn.Linear(4, 4)), torch.randn(32, 4)
 lora.add_lora(model, 4, 8)
 optimizer = soap.SOAP(soap.param_groups(model), lr=0.02)
 for _ in range(300):
-    optimizer.zero_grad(); loss = (model(x) - x - model[0].base.bias).square().mean(); loss.backward(); optimizer.step()
+    loss = (model(x) - x - model[0].base.bias).square().mean()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
 lora.save_adapter(model, "adapter")
 print(loss.item())
 """

@@ -24,7 +24,7 @@ SETTINGS |= {
 
 
 def trl_step(trainer_class, config, folder, rows, tmp_path, before=lambda trainer: None, **parts):
-    """Train one step in TRL: (its gradient under our names, its loss). The adapter is saved to tmp_path/adapter."""
+    """One step in TRL: (its gradient under our names, its loss). It saves tmp_path/adapter."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
@@ -56,7 +56,7 @@ def trl_step(trainer_class, config, folder, rows, tmp_path, before=lambda traine
 
 @pytest.fixture(autouse=True)
 def base_as_reference(monkeypatch):
-    """TRL's reference here is the base, not the adapter's start. Make ours the same, so that the KL is not zero."""
+    """TRL's reference here is the base, not the adapter's start. Ours must be the same."""
     from models import lora
 
     copy = lora.frozen_copy

@@ -2,7 +2,7 @@
 
 
 def short_and_right(completions: list[str], answer: list[str], **kwargs: object) -> list[float]:
-    """1 if the reply has the answer in it, less a little for each character. `answer` is a column of the data."""
+    """1 if the reply has the `answer` column in it, less a little for each character."""
     return [
         (gold.lower() in text.lower()) - len(text) / 200
         for text, gold in zip(completions, answer, strict=True)

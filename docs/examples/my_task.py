@@ -1,13 +1,13 @@
-"""A task with a tool: spell a word backwards.  python grpo.py configs/grpo_char.yaml task=docs/examples/my_task.py"""
+"""A task with a tool: spell a word backwards.
+
+python grpo.py configs/grpo_char.yaml task=docs/examples/my_task.py
+"""
 
 import random
 
 TOOLS = {"<flip>": lambda word: word[::-1]}
 TOOL_STOP = "<stop>"
-SPECIAL_TOKENS = [
-    "<flip>",
-    "<stop>",
-]  # one token each for a tiny model; other models spell them out
+SPECIAL_TOKENS = ["<flip>", "<stop>"]  # one token each for a tiny model; others spell them out
 REWARDS = {"accuracy": 1.0}
 
 WORDS = [a + b + c for a in "bdfgkl" for b in "aeiou" for c in "mnprstvz"]
@@ -23,7 +23,7 @@ def rows(split: str) -> list[dict]:
 
 
 def demonstration(draw: random.Random) -> list[str]:
-    """Only a tiny model needs this. The pieces alternate: given, written by the model, given, written."""
+    """Only a tiny model needs this. The pieces alternate: given to the model, written by it."""
     word = draw.choice(TRAIN)
     if draw.random() < 0.5:
         return [word + "?", draw.choice(TRAIN)]

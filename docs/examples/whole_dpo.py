@@ -14,6 +14,7 @@ import sys
 
 import lora
 import torch
+import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -38,9 +39,9 @@ def dpo_loss(
     nll_weight: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each pair's loss (B,), and for the log its margin beta * h (B,). Average the losses."""
-    # Why subtract a reference? A reply's logp mostly tells how long and how ordinary it is, and a
-    # short rejected reply may be far likelier than a long chosen one. Its gain tells only what
-    # training has changed, so every pair starts level.
+    # beta * gain is the reward that the model implies, less the Z term: see the top of this file.
+    # Subtracting the reference also starts every pair level. A logp alone mostly tells how short
+    # and how ordinary a reply is. A gain tells only what training has changed.
     gain = logp - ref_logp
     if length_normalize or kind == "ipo":
         # A long reply can gain more just by having more tokens, so compare gains per token.
@@ -63,9 +64,9 @@ def dpo_loss(
     # If one label in ten is wrong, a tenth of the loss should be that of the swapped pair: -h.
     loss = (1 - label_smoothing) * penalty(h) + label_smoothing * penalty(-h)
 
-    # h also grows if both replies become less likely, the rejected one faster. The probability
-    # that they lose goes to replies in no pair, which may be gibberish. The SFT loss of the chosen
-    # reply, its negative log-likelihood (NLL) per token, holds that reply up.
+    # h also grows if both replies become less likely, the rejected one faster. The lost probability
+    # moves to other replies, perhaps gibberish. Adding the supervised loss of the chosen reply,
+    # -logp / length, holds that reply up. NLL stands for negative log-likelihood.
     loss = loss - nll_weight * logp[:, 0] / lengths[:, 0]
     return loss, beta * h.detach()
 

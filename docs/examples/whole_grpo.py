@@ -15,6 +15,7 @@ import sys
 
 import lora
 import torch
+import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -58,9 +59,9 @@ def grpo_loss(
         log_ratio = log_ratio.sum(dim=1, keepdim=True) / token_counts
     ratio = log_ratio.clamp(max=largest_exponent).exp()
 
-    # Why clip? Old samples can be trusted only near the policy that drew them. Once a token has
-    # moved far enough the way its advantage wants, the clipped term is the smaller, and that has no
-    # gradient. A token that moved the wrong way keeps the plain term, which pulls it back.
+    # Why clip? Old samples can be trusted only near the policy that drew them. Say a token's ratio
+    # has reached 1.3. With A = +1, min(1.3, 1.2) is the constant 1.2: it has risen enough, and gets
+    # no more gradient. With A = -1, min(-1.3, -1.2) keeps the gradient, which pulls it back down.
     plain = ratio * advantages[:, None]
     clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages[:, None]
     policy_loss = -torch.minimum(plain, clipped) * importance
@@ -72,8 +73,9 @@ def grpo_loss(
     # forward pass and holds learning back. Turn it on when the reward is a learned model.
     kl = torch.zeros_like(logp)
     if ref_logp is not None:
-        # With d = log(p_ref / p), the mean of -d over sampled tokens is the KL. Adding exp(d) - 1,
-        # whose mean is 0, keeps that mean and makes every single term 0 or more.
+        # With d = log(p_ref / p), the mean of -d over tokens drawn from p is the KL. The mean of
+        # exp(d) is the sum of p * p_ref / p, which is 1. So exp(d) - 1 - d has the same mean as -d,
+        # and unlike -d it is never negative.
         d = torch.where(mask, ref_logp - logp, 0.0)
         # This is exp(d), except that past the largest exponent it goes on as a straight line.
         exp_d = d.clamp(max=largest_exponent).exp() * (1 + F.relu(d - largest_exponent))

@@ -1,4 +1,4 @@
-"""Tool calls in a chat template's own form, as TRL's environments make them. A reader can skip this.
+"""Tool calls in a chat template's own form, as in TRL's environments. A reader can skip this.
 
 The template shows the model a JSON schema of each tool. The model answers with
 
