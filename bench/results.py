@@ -1,261 +1,157 @@
-"""Run every tiny experiment afresh on three seeds, and redraw the tables and figures of docs/results.md.
+"""Run the experiments afresh, and redraw the tables and figures of docs/results.md.
 
-    python -m bench.results [--jobs 2] [--keep]
+    python -m bench.results [--real] [--trec FOLDER] [--recordings FOLDER] [--jobs 2] [--keep]
 
-Each run gets one core. --keep reuses the runs that runs/results already holds.
+With no option it runs the tiny ones, which download nothing. --real adds sentiment, and the other
+two add TREC and speech, whose data they name. --keep reuses the finished runs in runs/results.
 """
 
 import argparse
 import json
-import os
 import re
-import shlex
 import shutil
 import statistics
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import soundfile
-
-from bench.measure import ROOT, table
-from bench.plot import curve, pyplot, read_metrics
+from bench import figures
+from bench.experiments import FOLDER, SUITES, TINY, Suite, folder_of, python, results, run, span
+from bench.measure import ROOT, fill_in, table
+from plumbing.plot import read_metrics
 from tasks import mod10
 
-FOLDER, SEEDS = ROOT / "runs/results", (0, 1, 2)
-# script: (the metrics of its table, {name: config and overrides}). The first to need a warm start pays for it.
-EXPERIMENTS = {
-    "grpo": (
-        ["accuracy"],
-        {
-            "tools": "grpo_char",
-            "tools, no curriculum": "grpo_char curriculum_steps=0",
-            "tools, SOAP": "grpo_char optimizer=soap lr=1e-3",
-            "tools, nearly greedy": "grpo_char temperature=0.1",
-            "tools, format reward alone": "grpo_char rewards='{well_formed: 1}'",
-            "tools, LSTM": "grpo_char model=lstm",
-            "gold": "grpo_gold",
-            "no gold": "grpo_gold inject_gold=false",
-        },
-    ),
-    "lm_dpo": (
-        ["quality", "diversity", "preference_accuracy"],
-        {
-            "plain": "lm_dpo_plain",
-            "weighted": "lm_dpo_weighted",
-            "DivPO": "lm_dpo_divpo",
-            "multi-positive, no weights": "lm_dpo_weighted weighting=none",
-            "plain, pass/fail judge": "lm_dpo_plain rewards='{valid: 1}'",
-            "plain, no NLL term": "lm_dpo_plain nll_weight=0",
-        },
-    ),
-    "flow_dpo": (
-        ["reward", "distortion", "variety"],
-        {
-            "online": "flow_dpo_online",
-            "offline": "flow_dpo_offline",
-            "more guidance, no training": "flow_dpo_online guidance=4.5 mode=eval",
-            "random labels": "flow_dpo_online rewards='{coin_flip: 1}'",
-            "no anchor": "flow_dpo_online anchor_weight=0",
-        },
-    ),
-    "reinforce": (
-        ["accuracy", "tokens"],
-        {
-            "controller": "reinforce_char",
-            "no entropy bonus": "reinforce_char entropy_weight=0",
-            "loose budget": "reinforce_char token_budget=64",
-        },
-    ),
-}
+DOCS = ROOT / "docs"
 
 
-def folder_of(name: str, seed: int) -> Path:
-    return FOLDER / f"{re.sub(r'[^a-zA-Z]+', '_', name)}-{seed}"
+def suite_table(suite: Suite) -> str:
+    rows = []
+    for name, words in suite.runs.items():
+        runs = results(name)
+        row = [name, f"`{words}`"]
+        stages = [stage for stage in ("before", "after") if runs[0].get(stage)]
+        for key in suite.metrics:
+            row.append(" → ".join(span([r[stage].get(key) for r in runs]) for stage in stages))
+        rivals = list(runs[0].get("baselines", ()))
+        row += [span([r["baselines"][rival] for r in runs]) for rival in rivals]
+        seconds = span([r["seconds"] for r in runs], digits=0)
+        rows.append([*row, f"{seconds} (w)" if any(r["warm"] for r in runs) else seconds])
+    return table(["Run", "Config", *suite.metrics, *rivals, "Seconds"], rows)
 
 
-def run(script: str, name: str, words: str, seed: int) -> None:
-    folder = folder_of(name, seed)
-    if (folder / "result.json").exists():
-        return
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PLAINLOOP_CACHE": str(FOLDER / "cache")}
-
-    def call(*arguments: str) -> str:
-        done = subprocess.run(
-            [sys.executable, f"{script}.py", *arguments],
-            cwd=ROOT,
-            env=env,
-            capture_output=True,
-            text=True,
-        )
-        return (
-            done.stderr
-            if done.returncode == 0
-            else sys.exit(f"{name}, seed {seed}: {done.stderr[-2000:]}")
-        )
-
-    shutil.rmtree(folder, ignore_errors=True)
-    start = time.perf_counter()
-    log = call(*shlex.split(words), f"seed={seed}", f"out_dir={folder}")
-    result = {"seconds": time.perf_counter() - start, "warm": "warm start" in log}
-    if "coin_flip" in words:  # judge it by the task's own reward
-        call(str(folder / "config.yaml"), "mode=eval", "rewards={}")
-    evaluated = folder / "eval.json"
-    result |= (
-        {"after": json.loads(evaluated.read_text())}
-        if evaluated.exists()
-        else json.loads((folder / "report.json").read_text())
-    )
-    (folder / "result.json").write_text(json.dumps(result))
-    print(f"{name}, seed {seed}: {result['seconds']:.0f} s", flush=True)
+def samples_of(name: str, seed: int, split: str) -> list[dict[str, Any]]:
+    lines = (folder_of(name, seed) / "samples.jsonl").read_text().splitlines()
+    return [sample for sample in map(json.loads, lines) if sample["split"] == split]
 
 
-def results(name: str) -> list[dict[str, Any]]:
-    return [json.loads((folder_of(name, seed) / "result.json").read_text()) for seed in SEEDS]
-
-
-def span(values: list[float | None], digits: int = 2) -> str:
-    """The lowest and the highest seed."""
-    known = sorted(value for value in values if value is not None)
-    return (
-        "-".join(dict.fromkeys(f"{value:.{digits}f}" for value in known[:1] + known[-1:])) or "none"
-    )
-
-
-def tables() -> dict[str, str]:
-    made = {}
-    for script, (keys, experiments) in EXPERIMENTS.items():
-        rows = []
-        for name, words in experiments.items():
-            runs, row = results(name), [name, f"`{words}`"]
-            for key in keys:
-                row += [
-                    " → ".join(
-                        span([r[w].get(key) for r in runs])
-                        for w in ("before", "after")
-                        if w in runs[0]
-                    )
-                ]
-            row += [span([r["baselines"][b] for r in runs]) for b in runs[0].get("baselines", ())]
-            rows.append([*row, span([r["seconds"] for r in runs], 0) + " (w)" * runs[0]["warm"]])
-        made[script] = table(
-            ["Run", "Config", *keys, *runs[0].get("baselines", ()), "Seconds"], rows
-        )
-
-    kinds: dict[str, list[str]] = {}  # what the controller chose, by the form of the problem
+def controller_choices() -> str:
+    """The commonest strategies for each kind of problem, with the accuracy on that kind."""
     kind_of = {row["prompt"]: row["kind"] for row in mod10.rows("test")}
-    for seed in SEEDS:
-        samples = map(
-            json.loads, (folder_of("controller", seed) / "samples.jsonl").read_text().splitlines()
-        )
-        tested = [sample for sample in samples if sample["split"] == "test"]
-        for kind in mod10.FORMS:
-            mine = [sample for sample in tested if kind_of[sample["prompt"]] == kind]
-            usual = statistics.mode(
-                ", ".join(re.findall(r"^\[\d\] (\w+) of", s["graph"], re.MULTILINE)) for s in mine
-            )
-            kinds.setdefault(kind, []).append(
-                f"{usual} ({statistics.mean(s['accuracy'] for s in mine):.2f})"
-            )
-    made["choices"] = table(
-        ["Kind", *(f"Seed {seed}" for seed in SEEDS)], [[k, *v] for k, v in kinds.items()]
-    )
-    return made
+    rows = [[kind] for kind in mod10.FORMS]
+    for seed in figures.SEEDS:
+        tested = samples_of("controller", seed, "test")
+        for row in rows:
+            own = [sample for sample in tested if kind_of[sample["prompt"]] == row[0]]
+            chains = [re.findall(r"(?m)^\[\d\] (\w+) of", sample["graph"]) for sample in own]
+            usual = statistics.mode(", ".join(chain) for chain in chains)
+            row.append(f"{usual} ({statistics.mean(s['accuracy'] for s in own):.2f})")
+    return table(["Kind", *(f"Seed {seed}" for seed in figures.SEEDS)], rows)
 
 
-def learning_curves() -> Any:
-    figure, panels = pyplot().subplots(1, 4, figsize=(15, 3.6), layout="constrained")
-    plans = [  # title, metric, curves, flat baselines
-        ("grpo.py", "accuracy", ["tools", "gold", "no gold"], {}),
-        ("lm_dpo.py (dotted: diversity)", "quality", ["plain", "weighted", "DivPO"], {}),
-        (
-            "flow_dpo.py",
-            "reward",
-            ["online", "offline"],
-            {
-                n: [r["after"]["reward"] for r in results(n)]
-                for n in ("more guidance, no training", "random labels")
-            },
-        ),
-        (
-            "reinforce.py",
-            "accuracy",
-            ["controller"],
-            {
-                b: [r["baselines"][b] for r in results("controller")]
-                for b in ("best_fixed", "random", "direct")
-            },
-        ),
-    ]
-    for axes, (title, key, names, flat) in zip(panels, plans, strict=True):
-        for n, name in enumerate(names):
-            for seed in SEEDS:
-                metrics = read_metrics(folder_of(name, seed))
-                axes.plot(*curve(metrics, key, "eval"), color=f"C{n}", label=None if seed else name)
-                axes.plot(*curve(metrics, "diversity", "eval"), ":", color=f"C{n}")
-        for n, (name, values) in enumerate(flat.items(), start=len(names)):
-            axes.axhline(statistics.mean(values), color=f"C{n}", linestyle="--", label=name)
-        axes.set(title=title, xlabel="step", ylabel=f"held-out {key}", ylim=(-0.03, 1.03))
-        axes.legend(fontsize="small", loc="lower left" if key != "accuracy" else "center right")
-    return figure
+def sentiment_table() -> str:
+    rows = []
+    for name, key in (("GRPO", "reward"), ("DPO", "quality")):
+        runs = results(name)
+        rewards = [span([r[stage][key] for r in runs]) for stage in ("before", "after")]
+        kl = span([r["after"]["sequence_kl"] for r in runs], digits=1)
+        config = f"`{SUITES['sentiment'].runs[name]}`"
+        rows.append([name, config, " → ".join(rewards), kl, span([r["seconds"] for r in runs], 0)])
+    return table(["Run", "Config", "P(positive)", "KL at the end", "Seconds"], rows)
 
 
-def spectrograms() -> Any:
-    """The first four held-out prompts, from the same noise before and after."""
-    folder = folder_of("online", 0) / "audio"
-    clips = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
-    clips = [
-        clip
-        for clip in clips
-        if clip["split"] == "eval" and clip["file_name"].endswith("sample0.wav")
-    ]
-    figure, panels = pyplot().subplots(
-        2, 4, figsize=(15, 6), layout="constrained", sharex=True, sharey=True
-    )
-    for row, when, step in zip(panels, ("before", "after"), (0, clips[-1]["step"]), strict=True):
-        for axes, clip in zip(row, [clip for clip in clips if clip["step"] == step], strict=False):
-            wave, rate = soundfile.read(folder / clip["file_name"])
-            axes.specgram(wave, NFFT=1024, Fs=rate, noverlap=768, vmin=-75, vmax=-35, cmap="magma")
-            axes.set_title(f"{clip['prompt']}\n{when}: reward {clip['reward']:.2f}", fontsize=9)
-            axes.set(yscale="log", ylim=(80, 8000), xlabel="seconds" if step else "")
-            axes.set_yticks(
-                [170, 500, 980, 1600, 2630, 5200],
-                ["hum", "wind", "beep", "chime", "whistle", "hiss"],
-            )
-            axes.minorticks_off()
-    return figure
+def sentiment_samples() -> str:
+    """Not a selection: seed 0's first reply to each of the first two held-out openings."""
+    rows = []
+    for label, name, which in (("Start", "GRPO", 0), ("GRPO", "GRPO", -1), ("DPO", "DPO", -1)):
+        step = read_metrics(folder_of(name, 0))[which]["step"]
+        first_replies: dict[str, dict[str, Any]] = {}
+        for sample in samples_of(name, 0, "eval"):
+            if sample["step"] == step:
+                first_replies.setdefault(sample["prompt"], sample)
+        for prompt, sample in list(first_replies.items())[:2]:
+            one_line = re.sub(r"\s+", " ", sample["completion"])
+            text = re.sub(r"([\\`*_\[\]<>|])", r"\\\1", one_line)  # Markdown must not act on it
+            opening = prompt.removeprefix("Movie review: ")
+            rows.append([label, f"**{opening}**{text}", f"{sample['reward']:.2f}"])
+    return table(["Model", "Review", "Reward"], rows)
+
+
+def rivals(which: str, data: Path, keep: bool) -> Any:
+    path = FOLDER / f"{which}_rivals.json"
+    if not (keep and path.exists()):
+        python("-m", "bench.rivals", which, str(data))
+    return json.loads(path.read_text())
+
+
+def trec_table(scores: dict[str, list[float]]) -> str:
+    runs = results("TREC, GRPO")
+    seconds = span([r["seconds"] for r in runs], digits=0)
+    scores[f"**GRPO**, in {seconds} seconds"] = [r["after"]["accuracy"] for r in runs]
+    rows = [[name, ", ".join(f"{score:.2f}" for score in own)] for name, own in scores.items()]
+    return table(["Method", "Greedy accuracy, for each seed"], rows)
+
+
+def speech_tables(found: dict[str, Any]) -> dict[str, str]:
+    speakers = sorted(found["voices"]["Base"])
+    rows = []
+    for name, counts in found["voices"].items():
+        rows.append([name, *(f"{counts.get(s, 0) / sum(counts.values()):.2f}" for s in speakers)])
+    return {
+        "real_clips": f"Real clips, through the same codec, score {span(found['real'])}.\n",
+        "voices": table(["Share of clips", *speakers], rows),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", action="store_true")
+    parser.add_argument("--trec", type=lambda text: Path(text).resolve())
+    parser.add_argument("--recordings", type=lambda text: Path(text).resolve())
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--keep", action="store_true")
     args = parser.parse_args()
+
+    chosen: dict[str, list[str]] = {name: [] for name in TINY}  # each with the keys for its data
+    if args.real:
+        chosen["sentiment"] = []
+    if args.trec:
+        files = {"data": "trec_train.jsonl", "eval_data": "trec_test.jsonl"}
+        chosen["trec"] = [f"{key}={args.trec / name}" for key, name in files.items()]
+    if args.recordings:
+        chosen["speech"] = chosen["speech_kl"] = [f"task_args={{recordings: {args.recordings}}}"]
     if not args.keep:
         shutil.rmtree(FOLDER, ignore_errors=True)
-    jobs = [
-        (script, *item, seed)
-        for script, (_, named) in EXPERIMENTS.items()
-        for item in named.items()
-        for seed in SEEDS
-    ]
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(lambda job: run(*job), jobs))
+        jobs = []
+        for suite, data_keys in chosen.items():
+            for name, words in SUITES[suite].runs.items():
+                jobs += [pool.submit(run, name, words, s, data_keys) for s in SUITES[suite].seeds]
+        for job in jobs:
+            job.result()
 
-    page = ROOT / "docs/results.md"
-    text = page.read_text()
-    for name, made in tables().items():
-        text = re.sub(
-            rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)",
-            lambda match: match[1] + made + match[2],
-            text,
-        )
-    page.write_text(text)
-    learning_curves().savefig(ROOT / "docs/curves.png", dpi=90)
-    spectrograms().savefig(ROOT / "docs/spectrograms.png", dpi=80)
+    parts = {name: suite_table(SUITES[name]) for name in chosen}
+    parts["choices"] = controller_choices()
+    figures.learning_curves().savefig(DOCS / "curves.png", dpi=80)
+    figures.spectrograms().savefig(DOCS / "spectrograms.png", dpi=80)
+    if args.real:
+        parts |= {"sentiment": sentiment_table(), "reviews": sentiment_samples()}
+        figures.reward_against_kl().savefig(DOCS / "sentiment.png", dpi=90)
+    if args.trec:
+        parts["trec"] = trec_table(rivals("trec", args.trec, args.keep))
+    if args.recordings:
+        parts |= speech_tables(rivals("speech", args.recordings, args.keep))
+        figures.reward_against_judge().savefig(DOCS / "speech.png", dpi=90)
+    fill_in(DOCS / "results.md", parts)
 
 
 if __name__ == "__main__":

@@ -95,9 +95,10 @@ def main(workload: str, rows: str, steps: str, folder: str, micro_batch: str = "
             for side in ("chosen_ids", "rejected_ids")
         ]
     else:
+        length = REPLY_TOKENS[workload]
         config = GRPOConfig(
             num_generations=8,
-            max_completion_length=REPLY_TOKENS[workload],
+            max_completion_length=length,
             beta=0.04,
             shuffle_dataset=False,
             **shared,

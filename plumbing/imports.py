@@ -56,6 +56,13 @@ def our_prefix(module: str) -> str:
     return PACKAGE if module.partition(".")[0] in (*OURS, *SCRIPTS) else ""
 
 
+def users_prefix(module: str) -> str:
+    """For a user's file, when we are a package: its project's own `models` comes before ours."""
+    prefix = our_prefix(module)
+    folders = [Path(entry).absolute() for entry in sys.path] if prefix else []
+    return "" if any(holds(folder, module) for folder in folders if folder != ROOT) else prefix
+
+
 def private_prefix(folder: Path, module: str) -> str:
     """The folder's own code comes before ours, but not before `math` or an installed package."""
     top_name = module.partition(".")[0]
@@ -93,7 +100,7 @@ class Redirected(SourceFileLoader):
 def loader_for(name: str, path: str) -> Redirected:
     if name.startswith(PRIVATE):
         return Redirected(name, path, lambda module: private_prefix(folder_of(name), module))
-    return Redirected(name, path, our_prefix)
+    return Redirected(name, path, our_prefix if name.startswith(PACKAGE) else users_prefix)
 
 
 class Finder(MetaPathFinder):
