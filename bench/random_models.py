@@ -15,11 +15,11 @@ TWO_LAYERS = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-# 100 million weights, so that they and not the interpreter fill the memory.
+# 210 million weights, so that they and not the interpreter fill the memory.
 MEDIUM = {
     "hidden_size": 768,
     "intermediate_size": 3072,
-    "num_hidden_layers": 11,
+    "num_hidden_layers": 22,
     "num_attention_heads": 12,
 }
 QWEN_1_5B = {
@@ -35,7 +35,8 @@ QWEN_1_5B = {
 
 def random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype = torch.float32) -> int:
     """Write a Llama that reads bytes, and return its number of weights."""
-    config = {"model_type": "llama", "vocab_size": 2048, "max_position_embeddings": 32768} | sizes
+    config: dict[str, Any] = {"model_type": "llama", "vocab_size": 2048}
+    config |= {"max_position_embeddings": 32768} | sizes
     with torch.device("meta"):
         shapes = {name: p.shape for name, p in Transformer(config).named_parameters()}
     torch.manual_seed(0)

@@ -6,9 +6,9 @@
 # Then:
 #   python grpo.py configs/grpo_trec.yaml data=data/trec_train.jsonl eval_data=data/trec_test.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# The wording matters. GRPO can only strengthen a class that gets sampled, and under this prompt no
-# class starts far ahead. Under one that favours a class, a run can lock onto it: docs/results.md.
-prompt_template: "{question}\nIs the answer a thing, description, person, place, number or abbreviation? The answer is a"
+# The wording matters. GRPO can only strengthen a class that gets sampled, and under this prompt
+# "thing" and "description" start level. If one starts far ahead, the other dies: docs/results.md.
+prompt_template: "{question}\nIs this asking for a thing, number, place, person, description or abbreviation? The question is asking for a"
 chat: false
 lora_rank: 16
 lora_alpha: 32
@@ -17,6 +17,7 @@ steps: 130
 prompts_per_step: 8
 group_size: 32      # a prompt is computed once, so one-token completions are nearly free
 max_new_tokens: 1
+temperature: 1.3    # keeps the less likely classes in play for longer
 lr: 3e-4
 lr_warmup: 20
 lr_decay: linear

@@ -16,8 +16,10 @@ So no rank can run a block unless all the others do too. A script allows for tha
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 """
 
+import ctypes
 import functools
 import importlib
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -136,6 +138,7 @@ def gathered(model: Any) -> Iterator[None]:
         return
 
     model.zero_grad()  # the last step's gradients are spent, and their room is needed
+    return_freed_memory(model.device)
     for unit in units(model):
         unit.set_reshard_after_forward(False, recurse=False)
         unit.unshard()
@@ -146,3 +149,10 @@ def gathered(model: Any) -> Iterator[None]:
             unit.reshard()
             # The backward pass begins with the head, so between the two passes it stays whole.
             unit.set_reshard_after_forward(unit is not model, recurse=False)
+        return_freed_memory(model.device)
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """On a CPU, glibc keeps what we free, in pieces that are too small for whole weights."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -114,11 +114,13 @@ class Block(nn.Module):
         self.mlp = MLP(width, config["intermediate_size"], config.get("mlp_bias", False))
 
     def forward(
-        self, x: Tensor, at: Layout, past: KeysValues | None
+        self, x: Tensor, at: Layout, past: KeysValues | None, wanted: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         # The two branches compute in at.dtype, which may be bfloat16. Their sum x stays float32.
         attended, keys, values = self.self_attn(self.input_layernorm(x).to(at.dtype), at, past)
         x = x + attended
+        if wanted is not None:  # after the last attention, no token has a use for another
+            x = x.index_select(0, wanted)
         x = x + self.mlp(self.post_attention_layernorm(x).to(at.dtype))
         return x, keys, values
 
@@ -154,19 +156,23 @@ class Transformer(LM):
         self.frequencies = rope.rope_frequencies(config, head_dim)
 
     def blocks(
-        self, ids: Tensor, at: Layout, state: Cache | None
+        self, ids: Tensor, at: Layout, state: Cache | None, wanted: Tensor | None = None
     ) -> tuple[Tensor, list[KeysValues]]:
-        """The diagram up to the head: ids (N,) -> (N, D), and each block's keys and values."""
+        """The diagram up to the head: ids (N,) -> (N, D), and each block's keys and values.
+
+        With `wanted`, the result has only the tokens at those places.
+        """
         x = self.model.embed_tokens(ids).float()
         layers = []
         for i, block in enumerate(self.model.layers):
             past = None if state is None else state.layers[i]
+            kept = wanted if block is self.model.layers[-1] else None
             if self.checkpointing and torch.is_grad_enabled():
                 # Keep only the block's input, and run the block again in the backward pass. Under
                 # LoRA the reentrant kind would give no gradient, since x does not ask for one.
-                x, keys, values = checkpoint(block, x, at, past, use_reentrant=False)
+                x, keys, values = checkpoint(block, x, at, past, kept, use_reentrant=False)
             else:
-                x, keys, values = block(x, at, past)
+                x, keys, values = block(x, at, past, kept)
             layers.append((keys, values))
         return self.model.norm(x), layers
 
@@ -221,10 +227,15 @@ class Transformer(LM):
         # The flat list holds every prompt's tokens, then every reply's.
         asked = prompt_ids[prompt_mask]
         answered = at.packed(reply_ids)
-        hidden, _ = self.blocks(torch.cat([asked, answered]), at, None)
-        prompt_hidden, reply_hidden = hidden.split([len(asked), len(answered)])
-
+        ids = torch.cat([asked, answered])
         last_tokens = prompt_mask.sum(dim=1).cumsum(dim=0) - 1  # where each prompt ends in the list
+        if prompt_ids.size(1) > LONG:  # only a prompt's end predicts anything, so spare the rest
+            reply_tokens = torch.arange(len(asked), len(ids), device=ids.device)
+            hidden, _ = self.blocks(ids, at, None, wanted=torch.cat([last_tokens, reply_tokens]))
+            last_tokens = torch.arange(len(last_tokens), device=ids.device)
+        else:
+            hidden, _ = self.blocks(ids, at, None)
+        prompt_hidden, reply_hidden = hidden.split([len(hidden) - len(answered), len(answered)])
         prompt_ends = prompt_hidden.index_select(0, last_tokens[owners])  # (B, D)
         return torch.cat([prompt_ends[:, None], at.padded(reply_hidden)], dim=1)
 
