@@ -38,4 +38,5 @@ gpu-check: .venv/.base
 
 .venv/.dev: .venv/.base pyproject.toml
 	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/tokenizers-1 tokenizers==1.0.0
 	touch $@

@@ -1,13 +1,26 @@
 """Checkpoints, tokenizers and adapters, against transformers and peft."""
 
 import json
+import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from conftest import ARCHITECTURES
-from helpers import CPU, VARIED, assert_same_gradient, call, logged, randomise, refusal, write_rows
+from helpers import (
+    CPU,
+    ROOT,
+    VARIED,
+    assert_same_gradient,
+    call,
+    finish,
+    logged,
+    randomise,
+    refusal,
+    write_rows,
+)
 from safetensors.torch import load_file, save_file
 from test_models import (
     PROMPTS,
@@ -349,7 +362,7 @@ def test_a_prompt_longer_than_the_context_is_refused_before_the_weights_load(
     checkpoint, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(lm, "load_model", None)
-    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "hi"}, {"prompt": "x y " * 100}])
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "x y " * 100}])
     message = refusal(
         call,
         "grpo",
@@ -368,7 +381,24 @@ def test_lora_on_gpt2_skips_the_tied_head(checkpoint):
     assert names == {"c_attn", "c_proj", "c_fc"}
 
 
-def test_an_unsupported_tokenizers_release_gets_a_message(checkpoint, monkeypatch):
-    folder = checkpoint("llama")
-    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
-    assert "pip install 'tokenizers<1'" in refusal(HFTokenizer, folder)
+def test_tokenizers_1_gives_the_same_ids_and_text(smol, distilgpt2, checkpoint):
+    """transformers needs the older one, so the Makefile puts the newer in a folder of its own."""
+    newer = Path(sys.prefix, "tokenizers-1")
+    if not newer.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"make test installs {newer}")
+    program = f"""
+import pathlib, tokenizers
+from models.tokenizer import HFTokenizer
+print(tokenizers.__version__)
+for folder in {[str(smol), str(distilgpt2), str(checkpoint("llama"))]}:
+    t = HFTokenizer(pathlib.Path(folder))
+    ids = t.encode_dialogue({CHAT}, "  12 caf\\u00e9s\\n\\n<|im_start|>")
+    texts = t.decode(ids), t.decode([*range(100, 200), 10**6], True), t.decode([])
+    print(ascii([ids, texts, t.size, t.eos, t.eos_ids, t.special, t.encode("a", True)]))
+"""
+    shown = [
+        finish([sys.executable, "-c", program], cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
+        for path in ("", str(newer))
+    ]
+    (old_version, old), (new_version, new) = (done.stdout.split("\n", 1) for done in shown)
+    assert (old_version[0], new_version[0]) == ("0", "1") and old == new
