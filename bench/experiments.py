@@ -79,7 +79,7 @@ TINY = {
 GUIDANCES = (3, 4.5, 7)
 KL_WEIGHTS = (0, 0.04, 0.4, 4)
 REAL = {
-    "trec": Suite(["accuracy"], {"TREC, GRPO": "grpo_trec eval_every=130"}, needs="trec"),
+    "trec": Suite(["accuracy"], {"TREC, GRPO": "grpo_trec"}, needs="trec"),
     "sentiment": Suite(
         ["sequence_kl"], {"GRPO": "grpo_sentiment", "DPO": "lm_dpo_sentiment"}, seeds=(0, 1)
     ),
@@ -100,6 +100,7 @@ REAL = {
     "speech_kl": Suite(
         ["reward", "judge_accuracy", "variety"],
         {f"speech, Flow-GRPO {b}": f"flow_grpo_speech beta={b} eval_every=0" for b in KL_WEIGHTS},
+        seeds=(0, 1),
         needs="recordings",
     ),
 }

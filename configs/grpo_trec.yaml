@@ -6,24 +6,25 @@
 # Then:
 #   python grpo.py configs/grpo_trec.yaml data=data/trec_train.jsonl eval_data=data/trec_test.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# The wording matters. GRPO can only strengthen a class that gets sampled, and under this prompt
-# "thing" and "description" start level. If one starts far ahead, the other dies: docs/results.md.
+# Under this wording, the two classes that are hardest to tell apart start equally likely.
 prompt_template: "{question}\nIs this asking for a thing, number, place, person, description or abbreviation? The question is asking for a"
 chat: false
 lora_rank: 16
 lora_alpha: 32
 
-steps: 130
+steps: 110
 prompts_per_step: 8
 group_size: 32      # a prompt is computed once, so one-token completions are nearly free
 max_new_tokens: 1
-temperature: 1.3    # keeps the less likely classes in play for longer
-lr: 3e-4
-lr_warmup: 20
+# Without this pull towards the start, one of those two often dies out before the model has learned
+# when to say it, and what is never sampled is never rewarded.
+beta: 0.5
+lr: 4e-4
+lr_warmup: 10
 lr_decay: linear
 micro_batch: 256
 sample_batch: 256
 
 eval_temperature: 0
-eval_every: 65
+eval_every: 110
 show_every: 0

@@ -6,12 +6,14 @@
 "started"    the day on which the run began
 """
 
+import functools
 import hashlib
 import inspect
 import json
-import marshal
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from plumbing import plugins, released
@@ -35,12 +37,42 @@ def fingerprint(name: str) -> str:
 
 
 def function_fingerprint(function: Any) -> str:
-    """For a function that was handed to plainloop.run, which may have no file."""
-    try:
-        code = inspect.getsource(function).encode()
-    except (OSError, TypeError):
-        code = marshal.dumps(getattr(function, "__code__", None), 2)
-    return hashlib.sha256(code).hexdigest()[:16]
+    """For a function that was handed to plainloop.run: its code, and the constants that it uses."""
+    return hashlib.sha256(repr(parts_of(function)).encode()).hexdigest()[:16]
+
+
+def parts_of(function: Any) -> list[Any]:
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        arguments = dict(enumerate(function.args)) | function.keywords
+        return [parts_of(function.func), constants(arguments)]
+    if inspect.ismethod(function):
+        return [parts_of(function.__func__), constants(getattr(function.__self__, "__dict__", {}))]
+    if inspect.isclass(function):
+        return [parts_of(own) for own in vars(function).values() if inspect.isfunction(own)]
+    if not inspect.isfunction(function):  # an object with a __call__ method
+        return [parts_of(type(function)), constants(getattr(function, "__dict__", {}))]
+
+    outside = inspect.getclosurevars(function)
+    names = code_parts(function.__code__)
+    used_globals = {name: value for name, value in function.__globals__.items() if name in names}
+    defaults = dict(enumerate(function.__defaults__ or ()))
+    return [names, constants(outside.nonlocals), constants(used_globals), constants(defaults)]
+
+
+def code_parts(code: CodeType) -> list[Any]:
+    """Compiled code, since a notebook's function may have no source to read."""
+    parts: list[Any] = [code.co_code, *code.co_names]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension, or an inner function
+            parts += code_parts(constant)
+        else:
+            parts.append(sorted(map(repr, constant)) if type(constant) is frozenset else constant)
+    return parts
+
+
+def constants(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
 
 
 def numbered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -124,10 +124,22 @@ def take_over(cfg: RunConfig) -> None:
 
 def has_final(cfg: RunConfig) -> bool:
     """Is final/ whole, and the latest? A finished run may have been continued, and then stopped."""
-    if not any(cfg.folder.glob("final/*.safetensors")):
+    weights = list(cfg.folder.glob("final/*.safetensors"))
+    if not weights:
         return False
     note = note_on(cfg, "final")
-    return note is not None and note["step"] is not None and note["step"] >= cfg.saved_step()
+    if note is not None and note["step"] is None:
+        return False
+    if note is not None and note["step"] >= cfg.saved_step():
+        return True
+
+    # A script that was copied from version 0.1 may write final/ by itself, and leave no note.
+    note_file = cfg.folder / NOTES / "final.json"
+    noted_at = note_file.stat().st_mtime if note_file.exists() else 0
+    noted_at = max([noted_at, *(path.stat().st_mtime for path in cfg.checkpoints())])
+    is_newer = all(file.stat().st_mtime >= noted_at for file in weights)
+    report = cfg.folder / "report.json"
+    return is_newer and report.exists() and read_json(report)["step"] >= cfg.saved_step()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What version 0.1 assumed without writing it down. Skip this file on a first reading.
 
 Its run folders have no record of which files are ours, and a script copied from it does not declare
-which of its keys are paths. These tables stand in for both.
+what kind each of its keys is. These tables stand in for both.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 PATH_KEYS = {"model", "adapter", "weights", "task", "data", "eval_data", "test_data", "distance"}
+FREE_KEYS = {"epochs", "sample_batch", "activation_checkpointing"}
 SAMPLING_KEYS = {
     *("temperature", "top_p", "max_new_tokens", "guidance", "eval_data", "test_data", "eval_size"),
     *("eval_samples", "eval_euler_steps", "dtype", "rewards", "token_budget", "seed", "pool_size"),

@@ -1,5 +1,6 @@
 """One rule for the run folder: we replace or delete only what we wrote."""
 
+import functools
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from test_released import stored_run
 
 import common
 import grpo
-from plumbing import messages, outputs, released, settings
+from plumbing import identity, messages, outputs, released, settings, storage
 
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 
@@ -186,3 +187,67 @@ def test_eval_keeps_every_sample_and_sample_answers_every_row(script, tmp_path):
         prompts = dict.fromkeys(line["prompt"] for line in lines(folder / name))
         assert list(prompts) == [row["prompt"] for row in rows]
     assert any(key.endswith("_se") for key in json.loads((folder / "eval.json").read_text()))
+
+
+def test_the_other_modes_find_the_run_that_the_command_trained(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests/rewards.py", "r.py")
+    Path("x.yaml").write_text("task: sums\nmodel: base\nsteps: 2\neval_size: 1\nmax_new_tokens: 2")
+    shutil.copytree(run("grpo", "first").folder / "base", "base")
+    reward = "rewards={r.py:varied: 1}"
+
+    def folder(*words):
+        return common.load_config(grpo.Config, ["x.yaml", *words]).folder.name
+
+    trained = {
+        words: call("grpo", "x.yaml", *words).folder.name
+        for words in [(), (reward,), ("seed=1",), ("steps=1",)]
+    }
+    assert len(set(trained.values())) == 4
+    for words, name in trained.items():
+        assert folder(*words, "mode=eval", "temperature=0") == name
+    Path("r.py").write_text(Path("r.py").read_text() + "\n")
+    assert folder(reward, "mode=export") == trained[(reward,)]
+
+    Path("runs", trained[(reward,)], "report.json").unlink()  # as if the reward had failed
+    assert folder(reward) != trained[(reward,)]
+    assert f"add out_dir=runs/{trained[(reward,)]}" in capsys.readouterr().err
+
+
+def test_a_function_counts_by_its_code_and_its_constants():
+    def near(texts, target):
+        return [-abs(len(text) - target) for text in texts]
+
+    class Near:
+        def __init__(self, target):
+            self.target = target
+
+        def __call__(self, texts):
+            return near(texts, self.target)
+
+    def made_for(target):
+        return [functools.partial(near, target=target), Near(target), lambda t: near(t, target)]
+
+    prints = [list(map(identity.function_fingerprint, made_for(n))) for n in (10, 10, 50)]
+    assert prints[0] == prints[1] and len({*prints[0], *prints[2]}) == 6
+
+
+def test_a_script_that_writes_final_itself_has_a_finished_run(tmp_path, monkeypatch):
+    """As version 0.1's reinforce.py does."""
+    monkeypatch.setattr(outputs, "writing", lambda cfg, name: storage.atomic(cfg.folder / name))
+    for steps in (2, 4):
+        assert outputs.has_final(run("reinforce", tmp_path, f"steps={steps}"))
+
+
+def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
+    folder = run("sft", tmp_path / "run").folder
+    (tmp_path / "questions.txt").write_text("Spell out 12:\n")
+    asked = []
+    generate = common.generate
+    monkeypatch.setattr(
+        common,
+        "generate",
+        lambda *args, **keys: asked.extend(keys["prompts"]) or generate(*args, **keys),
+    )
+    call("sft", folder, "mode=sample", f"eval_data={tmp_path}/questions.txt")
+    assert asked == [list(b"Spell out 12:")]

@@ -371,7 +371,7 @@ def test_a_prompt_longer_than_the_context_is_refused_before_the_weights_load(
         f"data={data}",
         f"out_dir={tmp_path}/run",
     )
-    assert "line 2" in message and "context of 128" in message
+    assert "line 1" in message and "context of 128" in message
 
 
 def test_lora_on_gpt2_skips_the_tied_head(checkpoint):

@@ -62,7 +62,9 @@ def load_examples(cfg: Any, task: Any, tokenizer: Tokenizer) -> tuple[list[Examp
     if not cfg.data and hasattr(task, "demonstration") and use_demonstrations:
         task = demonstrations_as_rows(task, cfg.eval_size)
     parse = functools.partial(example_row, cfg=cfg)
-    train_rows, held_out_rows = load_rows(cfg, task, parse, lines_as="text")
+    # A line of plain text is text to learn, unless the file is a new one for mode=sample to answer.
+    is_asked = cfg.mode == "sample" and (not cfg.has_run() or "eval_data" in cfg.changes("keys"))
+    train_rows, held_out_rows = load_rows(cfg, task, parse, "prompt" if is_asked else "text")
     warn_of_unread_columns(cfg, train_rows + held_out_rows, rewards=None)
 
     train = []

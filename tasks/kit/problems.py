@@ -115,12 +115,9 @@ def check_questions(
             if len(ids) > room:
                 tally.note(row, too_long)
                 continue
-            text = tokenizer.decode(ids, keep_special=True)
-            row.thinking = opens_thinking(text)
+            row.thinking = opens_thinking(tokenizer.decode(ids, keep_special=True))
             for column in template_columns(row):
                 tally.note(row, f"with {column} unused: reinforce.py writes its own prompts")
-            if name == "training" and not kept[-1]:
-                show_first_row(row, text + "[[the LM's text; only the choice of edges is trained]]")
             kept[-1].append(row)
         tally.report(kept=len(kept[-1]))
     return kept
@@ -171,3 +168,9 @@ def show_first_problem(problem: Problem, tokenizer: Tokenizer) -> None:
     trained = [False] * len(problem.prompt) + [True] * len(gold)
     text = marked(tokenizer, problem.prompt + gold, trained)
     show_first_row(problem.row, text if gold else text + "[[the sampled reply]]")
+
+
+def show_first_question(row: Row, tokenizer: Tokenizer, ids: list[int]) -> None:
+    """For reinforce.py: the prompt of an answer that no step has led up to."""
+    text = tokenizer.decode(ids, keep_special=True)
+    show_first_row(row, text + "[[nothing: the LM is frozen]]")
