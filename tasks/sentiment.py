@@ -6,7 +6,7 @@ This follows the first experiment of the DPO paper (Rafailov et al. 2023, arXiv 
 the openings come from real reviews. Here they are made up, so there is no data to fetch.
 
 The judge reads only the mood, so "great great great" would please it. What keeps the text English
-is the pull towards the starting model, which `beta` sets. docs/sentiment.md shows the trade.
+is the pull towards the starting model, which `beta` sets. docs/results.md shows the trade.
 """
 
 import functools
