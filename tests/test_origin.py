@@ -63,10 +63,15 @@ def hub(base, tmp_path, monkeypatch):
         nudge(base)
     branches = {"main": "a" * 40, "next": "b" * 40}
 
-    def download(repo, revision=None, allow_patterns=()):
-        return tmp_path / branches.get(revision or "main", revision)
+    def download_file(repo, filename, revision=None):
+        return tmp_path / branches.get(revision or "main", revision) / filename
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    def download_folder(repo, revision=None, allow_patterns=()):
+        assert revision not in (None, *branches), "the index of branches may be out of date"
+        return tmp_path / revision
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download_folder)
     hf.download.cache_clear()
     yield branches
     hf.download.cache_clear()
@@ -98,7 +103,7 @@ def test_a_gated_model_says_to_log_in(monkeypatch):
     def gated(*args, **options):
         raise GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
     assert "hf auth login" in refusal(hf.find, "some-lab/gated")
 
 
