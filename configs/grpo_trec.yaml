@@ -5,6 +5,7 @@
 #   python docs/examples/convert_trec.py data
 # Then:
 #   python grpo.py configs/grpo_trec.yaml data=data/trec_train.jsonl eval_data=data/trec_test.jsonl
+task: trec
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # Under this wording, the two classes that are hardest to tell apart start equally likely.
 prompt_template: "{question}\nIs this asking for a thing, number, place, person, description or abbreviation? The question is asking for a"
@@ -16,10 +17,11 @@ steps: 110
 prompts_per_step: 8
 group_size: 32      # a prompt is computed once, so one-token completions are nearly free
 max_new_tokens: 1
-# Without this pull towards the start, one of those two often dies out before the model has learned
-# when to say it, and what is never sampled is never rewarded.
-beta: 0.5
-lr: 4e-4
+# Under the plain `answer` reward, one of those two often dies out. tasks/trec.py says why, and has
+# a reward that prevents it, given these two keys.
+score_by_group: true
+scale: none
+lr: 3e-4
 lr_warmup: 10
 lr_decay: linear
 micro_batch: 256

@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import refusal
 
-from tasks import answers
+from tasks import answers, trec
 from tasks.answers import check_golds, matches, math_answer
 from tasks.kit.files import Row
 
@@ -169,3 +169,10 @@ def test_golds_that_no_reply_could_match_are_counted_at_the_start(capsys):
 def test_math_answer_names_its_extra_at_the_start(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     assert ".[math]" in refusal(check_golds, [], [math_answer])
+
+
+def test_a_rare_right_answer_pays_one_over_its_share():
+    gold = ["place"] * 4
+    assert trec.rare_answer([" place", " thing", " thing", " a"], gold) == [4, 0, 0, 0]
+    assert trec.rare_answer([" place", " place", " thing", " a"], gold) == [2, 2, 0, 0]
+    assert trec.rare_answer([" thing"] * 4, gold) == [0, 0, 0, 0]

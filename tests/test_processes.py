@@ -124,11 +124,18 @@ def test_a_signal_saves_and_stops(script, number, tmp_path):
     )
     ranks = 2 if (number, script) == (signal.SIGTERM, "grpo") else 0
     job = command(script, tmp_path / "run", *words, "steps=100000", ranks=ranks)
-    with subprocess.Popen(job, stderr=subprocess.PIPE, text=True) as process:
-        while not (log.exists() and log.stat().st_size) and process.poll() is None:
-            time.sleep(0.02)
-        process.send_signal(number)
-        shown = process.communicate(timeout=120)[1]
+
+    def listen():  # under nohup, or in the background, the signal would be ignored
+        signal.signal(number, signal.SIG_DFL)
+
+    with subprocess.Popen(job, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+        try:
+            while not (log.exists() and log.stat().st_size) and process.poll() is None:
+                time.sleep(0.02)
+            process.send_signal(number)
+            shown = process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
     step = json.loads(log.read_text().splitlines()[-1])["step"]
     assert f"stopped and saved at step {step}" in shown and (
         ranks or process.returncode == 128 + number
