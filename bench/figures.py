@@ -73,9 +73,9 @@ def reward_against_kl() -> Any:
     for n, (name, key) in enumerate((("GRPO", "reward"), ("DPO", "quality"))):
         for seed, style in enumerate(("o-", "s--")):
             metrics = read_metrics(folder_of(name, seed))
-            kl, reward, error = (
-                curve(metrics, k, "eval")[1] for k in ("sequence_kl", key, f"{key}_se")
-            )
+            columns = [curve(metrics, k, "eval")[1] for k in ("sequence_kl", key, f"{key}_se")]
+            points = sorted(zip(*columns, strict=True))
+            kl, reward, error = zip(*points, strict=True)
             label = f"{name}, seed {seed}"
             axes.errorbar(kl, reward, error, fmt=style, color=f"C{n}", elinewidth=0.6, label=label)
     axes.set(xlabel="KL to the starting model (nats a reply)", ylabel="held-out P(positive)")
