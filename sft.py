@@ -161,7 +161,7 @@ POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fil
 def evaluate(cfg: Config, setup: Setup, model: LM) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
     records = []
-    with sharding.gathered(model):  # this does nothing unless shard=true
+    with sharding.gathered(model):  # this matters only if shard=true
         for batch in micro_batches(cfg, model, setup.held_out):
             records += score_rows(model, batch)
     records = gather(records)

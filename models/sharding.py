@@ -1,6 +1,6 @@
 """shard=true: full fine-tuning of a model that is too large for one GPU, on PyTorch's FSDP2.
 
-Skip this file on a first reading. Without shard=true, nothing here has any effect.
+Skip this file on a first reading. Without shard=true, nothing here changes a result.
 
 Training a weight takes 16 bytes: the weight, its gradient and Adam's two averages. Normally every
 rank holds all of that. Sharded, each of n ranks holds one n-th of every tensor. Just before a block
@@ -36,6 +36,7 @@ from plumbing.ranks import gather
 from plumbing.split_tensors import whole  # noqa: F401
 
 Pass = TypeVar("Pass")
+MANY_WEIGHTS = 50_000_000  # with fewer to train, their gradients' memory is not worth returning
 
 
 def refuse_unsupported(lora_rank: int, adapter: str, optimizer: str, not_our_decoder: str) -> None:
@@ -134,6 +135,8 @@ def gathered(model: Any) -> Iterator[None]:
     Sampling needs that: it makes a pass for every token, and ranks finish at different times.
     """
     if not is_sharded(model):
+        if sum(p.numel() for p in model.parameters() if p.requires_grad) > MANY_WEIGHTS:
+            return_freed_memory(model.device)  # that of the last step's gradients
         yield
         return
 
