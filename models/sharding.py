@@ -135,7 +135,8 @@ def gathered(model: Any) -> Iterator[None]:
     Sampling needs that: it makes a pass for every token, and ranks finish at different times.
     """
     if not is_sharded(model):
-        if sum(p.numel() for p in model.parameters() if p.requires_grad) > MANY_WEIGHTS:
+        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        if sum(p.numel() for p in weights if p.requires_grad) > MANY_WEIGHTS:
             return_freed_memory(model.device)  # that of the last step's gradients
         yield
         return
