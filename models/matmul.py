@@ -20,6 +20,8 @@ HAS_ONEDNN = (
 )
 USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
+TILING_TOKENS = 32  # a rollout this long wins back the time that tiling takes
+TILING_LIMIT = 1 << 30  # the most bytes to spend on tiled copies
 
 
 class Linear(nn.Linear):
@@ -77,3 +79,21 @@ def store_by_columns(model: nn.Module) -> None:
     for weight in weights:
         if X86 and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
             weight.data = weight.T.contiguous().T
+
+
+def worth_tiling(model: nn.Module, max_new_tokens: int) -> list[Linear]:
+    """The layers that should decode from a tiled copy of their weight."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    layers = [layer for layer in layers if suits_onednn(layer.weight, layer.weight)]
+    too_large = sum(layer.weight.nbytes for layer in layers) > TILING_LIMIT
+    return [] if too_large or max_new_tokens < TILING_TOKENS else layers
+
+
+def tiled(weight: Tensor) -> nn.Parameter:
+    """A copy in the order that oneDNN multiplies in. Only `product` can read it.
+
+    Given a plain weight, oneDNN cuts it into tiles for every product. With few rows, as in
+    decoding, that is a third of the product's time.
+    """
+    tiles = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
+    return nn.Parameter(tiles, requires_grad=False)

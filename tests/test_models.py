@@ -1,5 +1,6 @@
 """The tiny models, the sampler, LoRA and SOAP, with nothing downloaded."""
 
+import contextlib
 import copy
 import math
 
@@ -244,6 +245,25 @@ def test_the_fast_linear_layer_equals_pytorchs(monkeypatch):
     torch.testing.assert_close(*results)
     gradients = (torch.autograd.grad(y.square().sum(), [x, *ours.parameters()]) for y in results)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_long_rollout_samples_the_same_from_tiled_weights(merge, monkeypatch):
+    model, layouts, product = tiny(), [], matmul.product
+    lora.add_lora(model, 4, 8)
+    before = copy.deepcopy(randomise(model, only="lora_B").state_dict())
+    plain = sample(model, PROMPTS, max_new_tokens=matmul.TILING_TOKENS)
+
+    monkeypatch.setattr(matmul, "USE_ONEDNN", True)
+    monkeypatch.setattr(matmul, "LARGE", 1)
+    monkeypatch.setattr(matmul, "product", lambda x, w: layouts.append(w.layout) or product(x, w))
+    with lora.merged(model) if merge else contextlib.nullcontext():
+        tiled = sample(model, PROMPTS, max_new_tokens=matmul.TILING_TOKENS)
+    assert set(layouts) == {torch._mkldnn}
+    assert [c.ids for c in tiled] == [c.ids for c in plain]
+    assert_sampler_agrees_with_trainer(model, PROMPTS, tiled, 1.0)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_merging_equals_the_adapter_and_leaves_the_live_weights_alone():
