@@ -139,7 +139,8 @@ def step_kl(mean: Tensor, ref_mean: Tensor, sigma: float) -> Tensor:
     The exact KL between the two Gaussians is (mean - ref_mean)^2 / (2 std^2). Like the paper's
     code, we divide by sigma^2 instead, which gives |dt| times the KL.
     """
-    return (mean - ref_mean).square().flatten(1).mean(dim=1) / (2 * sigma**2)
+    squared_gap = (mean - ref_mean).square()
+    return squared_gap.flatten(1).mean(dim=1) / (2 * sigma**2)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -279,7 +280,8 @@ def add_reference(
 
 def update_metrics(totals: Tensor, count: int, grad_norm: float) -> dict[str, float]:
     """From this rank's sums of loss, KL and clamped steps to the figures of one update."""
-    loss, kl, clipped = (torch.tensor(gather([totals.tolist()])).sum(dim=0) / count).tolist()
+    by_rank = torch.tensor(gather([totals.tolist()]))  # (ranks, 3)
+    loss, kl, clipped = (by_rank.sum(dim=0) / count).tolist()
     return {"loss": loss, "kl": kl, "clip_fraction": clipped, "grad_norm": grad_norm}
 
 

@@ -133,11 +133,12 @@ def gathered(model: Any) -> Iterator[None]:
     """Inside this, every rank has all the weights, and can run the model as often as it likes.
 
     Sampling needs that: it makes a pass for every token, and ranks finish at different times.
+    Sharded or not, the sampler also gets the memory that the last step's gradients took.
     """
     if not is_sharded(model):
-        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
-        if sum(p.numel() for p in weights if p.requires_grad) > MANY_WEIGHTS:
-            return_freed_memory(model.device)  # that of the last step's gradients
+        trained_weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        if trained_weights > MANY_WEIGHTS:
+            return_freed_memory(model.device)
         yield
         return
 

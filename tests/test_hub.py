@@ -322,7 +322,8 @@ def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monk
         setup.tokenizer.decode(setup.train[0].gold, keep_special=True)
         == gold.removeprefix("<think>\n") + "<|end|>"
     )
-    assert grpo.rollouts(cfg, setup, None, setup.train, 1, [True])[1][0]["accuracy"] == 1
+    model = lm.load_model(cfg, setup.task, CPU)
+    assert grpo.rollouts(cfg, setup, model, setup.train, 1, [True])[1][0]["accuracy"] == 1
     assert (
         logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
     )
