@@ -20,7 +20,7 @@ HAS_ONEDNN = (
 )
 USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
-TILING_TOKENS = 32  # a rollout this long wins back the time that tiling takes
+TILING_TOKENS = 128  # for shorter rollouts, tiling takes about as long as it saves
 TILING_LIMIT = 1 << 30  # the most bytes to spend on tiled copies
 
 
