@@ -1,8 +1,10 @@
+import gc
 import os
 
-os.environ["OMP_NUM_THREADS"] = (
-    "1"  # the tests run side by side, and so do the processes that they start
-)
+# The tests run side by side, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+# With torch and transformers loaded, each full collection has millions of objects to walk.
+gc.set_threshold(100_000)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -74,18 +74,13 @@ def refusal(function, *args):
     return message
 
 
-def command(script, out_dir, *overrides, ranks=0):
-    launcher = (
-        ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-        if ranks
-        else []
-    )
-    return [
-        sys.executable,
-        *launcher,
-        str(ROOT / f"{script}.py"),
-        *arguments(script, out_dir, *overrides),
-    ]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+FORKING_TORCHRUN = [sys.executable, str(ROOT / "tests/forking_torchrun.py")]
+
+
+def command(script, out_dir, *overrides, ranks=0, torchrun=TORCHRUN):
+    start = [*torchrun, "--standalone", f"--nproc_per_node={ranks}"] if ranks else [sys.executable]
+    return [*start, str(ROOT / f"{script}.py"), *arguments(script, out_dir, *overrides)]
 
 
 def finish(words, code=0, **options):

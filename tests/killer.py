@@ -2,9 +2,10 @@
 
 For each n, SIGKILL a run at its nth write, and run it again.
 
-Each attempt is a forked process, which spares it the seconds that importing torch takes.
+Each attempt is a forked process, which spares it the seconds that the imports take.
 """
 
+import importlib
 import itertools
 import os
 import signal
@@ -15,6 +16,8 @@ import torch._dynamo  # noqa: F401
 from helpers import run
 
 script, folder, *words = sys.argv[1:]
+for module in (script, "torch.distributed.nn"):
+    importlib.import_module(module)
 
 
 def attempt(n, kill_at):

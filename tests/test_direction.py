@@ -8,6 +8,8 @@ import statistics
 import pytest
 from helpers import logged, run
 
+pytestmark = pytest.mark.slow
+
 REWARDS = """
 def vowels(texts):
     return [sum(letter in "aeiou" for letter in text) / 8 for text in texts]

@@ -11,12 +11,24 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from helpers import ROOT, arguments, command, finish, logged, outcome, refusal, run
+from helpers import (
+    FORKING_TORCHRUN,
+    ROOT,
+    arguments,
+    command,
+    finish,
+    logged,
+    outcome,
+    refusal,
+    run,
+)
 from test_rewards import reward_key
 
 import common
 import grpo
 from plumbing import storage
+
+pytestmark = pytest.mark.slow
 
 FAILS_ONCE = """
     import os, pathlib, zlib
@@ -82,7 +94,6 @@ def test_running_out_of_memory_on_a_cpu_names_the_key(owner, name, key, tmp_path
         common.launch(grpo.main, grpo.Config)
 
 
-@pytest.mark.slow
 def test_an_error_on_the_second_rank_saves_the_step_and_says_so_once(tmp_path):
     words = [reward_key(tmp_path, FAILS_ONCE.replace("STEP", "3")), "save_every=0"]
     (tmp_path / "broken").touch()
@@ -101,7 +112,6 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
-@pytest.mark.slow
 def test_a_second_signal_stops_a_hung_reward_and_says_where(tmp_path):
     source = """
         import pathlib, time
@@ -125,7 +135,6 @@ def test_a_second_signal_stops_a_hung_reward_and_says_where(tmp_path):
     assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in shown
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_with_latin_1_output_and_after_its_pipe_has_closed(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "\\u4e2d"}')
     job = command("grpo", tmp_path / "run", f"data={tmp_path}/rows.jsonl", "show_every=1")
@@ -138,7 +147,6 @@ def test_a_run_goes_on_with_latin_1_output_and_after_its_pipe_has_closed(tmp_pat
     assert logged(tmp_path / "run", "step") == [1, 2, 3, 4]
 
 
-@pytest.mark.slow
 def test_a_reward_may_fork_and_spawn_and_leave_an_orphan(tmp_path):
     source = """
         import multiprocessing, os, pathlib, time
@@ -173,7 +181,6 @@ def test_a_reward_may_fork_and_spawn_and_leave_an_orphan(tmp_path):
     assert (last["step"], last["reward"]) == (2, 2 * len(set(last["completion"])))
 
 
-@pytest.mark.slow
 def test_an_async_judge_and_group_scores_are_the_same_on_one_rank_and_two(tmp_path):
     class Judge(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -216,7 +223,8 @@ def test_an_async_judge_and_group_scores_are_the_same_on_one_rank_and_two(tmp_pa
         words = [reward_key(tmp_path, source, "judge", "place"), "score_by_group=true"]
         words += ["prompts_per_step=3", "eval_every=0"]
         run("grpo", tmp_path / "one", *words)
-        finish(command("grpo", tmp_path / "two", *words, ranks=2), cwd=ROOT)
+        job = command("grpo", tmp_path / "two", *words, ranks=2, torchrun=FORKING_TORCHRUN)
+        finish(job, cwd=ROOT)
         server.shutdown()
     for name in ("one", "two"):
         assert logged(tmp_path / name, "reward/judge") == [1, 1, 1, 1]

@@ -148,6 +148,7 @@ def test_the_average_by_hand():
 @pytest.mark.parametrize(
     ("online", "rank", "ema"), list(itertools.product([True, False], [0, 2], [True, False]))
 )
+@pytest.mark.slow
 def test_every_combination_trains_resumes_and_exports(online, rank, ema, tmp_path):
     words = [
         f"online={online}",

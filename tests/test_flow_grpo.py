@@ -88,6 +88,7 @@ def test_later_updates_are_clipped_and_the_kl_starts_at_zero(tmp_path):
 
 
 @pytest.mark.parametrize("script", ["flow_dpo", "flow_grpo"])
+@pytest.mark.slow
 def test_overlapped_rewards_run_beside_the_sampler_to_the_same_result(
     script, tmp_path, monkeypatch
 ):

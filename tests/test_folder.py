@@ -17,6 +17,8 @@ import common
 import grpo
 from plumbing import identity, messages, outputs, released, settings, storage
 
+pytestmark = pytest.mark.slow
+
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 
 

@@ -12,7 +12,18 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, SCRIPTS, command, finish, lines, logged, outcome, run, write_rows
+from helpers import (
+    FORKING_TORCHRUN,
+    ROOT,
+    SCRIPTS,
+    command,
+    finish,
+    lines,
+    logged,
+    outcome,
+    run,
+    write_rows,
+)
 
 pytestmark = pytest.mark.slow
 every_script = pytest.mark.parametrize("script", SCRIPTS)
@@ -43,7 +54,8 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
     words = [rows(tmp_path, 5), "show_every=1"]
     run(script, tmp_path / "alone", *words)
     monkeypatch.setenv("PLAINLOOP_CACHE", str(tmp_path / "cache"))
-    done = finish(command(script, tmp_path / "ranks", *words, ranks=ranks))
+    job = command(script, tmp_path / "ranks", *words, ranks=ranks, torchrun=FORKING_TORCHRUN)
+    done = finish(job)
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
     assert done.stderr.count("warm start (once)") == 1
 
@@ -60,14 +72,7 @@ def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={port}",
-    ]
+    launcher = [*FORKING_TORCHRUN, "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
     job = command(script, tmp_path / "run", *words, "steps=2")[1:]
     nodes = [subprocess.Popen([*launcher, f"--node_rank={n}", *job]) for n in range(2)]
     try:
@@ -75,7 +80,7 @@ def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     finally:
         for node in nodes:
             node.terminate()
-    finish(command(script, tmp_path / "run", *words, "steps=3", ranks=3))
+    finish(command(script, tmp_path / "run", *words, "steps=3", ranks=3, torchrun=FORKING_TORCHRUN))
     run(script, tmp_path / "run", *words)
     assert_same_run(tmp_path / "run", tmp_path / "alone")
 
@@ -115,7 +120,7 @@ def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "number"),
-    zip(SCRIPTS, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] * 2, strict=True),
+    list(zip(SCRIPTS, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] * 2, strict=True)),
 )
 def test_a_signal_saves_and_stops(script, number, tmp_path):
     words, log = (

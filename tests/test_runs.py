@@ -32,6 +32,8 @@ from safetensors.torch import load_file
 import common
 from plumbing import storage
 
+pytestmark = pytest.mark.slow
+
 every_script = pytest.mark.parametrize("script", SCRIPTS)
 
 
@@ -168,7 +170,6 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data,
     )
 
 
-@pytest.mark.slow
 @every_script
 def test_a_full_disk_at_each_write_loses_nothing(script, data, tmp_path, monkeypatch):
     words = [data, "eval_samples=1"] if script.startswith("flow") else [data]
@@ -254,7 +255,6 @@ def test_a_run_that_never_had_a_signal_says_so_and_writes_no_final(script, data,
     assert not (tmp_path / "run/final").exists()
 
 
-@pytest.mark.slow
 def test_metrics_reach_wandb_offline(tmp_path, monkeypatch):
     import wandb
 
@@ -271,7 +271,6 @@ def test_metrics_reach_wandb_offline(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.slow
 def test_any_run_folders_can_be_plotted(tmp_path):
     from bench import plot
 
@@ -280,7 +279,6 @@ def test_any_run_folders_can_be_plotted(tmp_path):
     assert list(figure.axes[0].lines[-1].get_ydata()) == logged(tmp_path / "run", "reward", "eval")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "job.py").write_text(

@@ -1,10 +1,8 @@
 """shard=true, on real processes, against one process that holds the whole model."""
 
-import sys
-
 import pytest
 import torch
-from helpers import ROOT, arguments, finish, logged, refusal, run, write_rows
+from helpers import FORKING_TORCHRUN, ROOT, arguments, finish, logged, refusal, run, write_rows
 from safetensors.torch import load_file
 from test_endings import FAILS_ONCE
 from test_rewards import reward_key
@@ -38,7 +36,7 @@ torch.distributed.destroy_process_group()
 
 def launch(tmp_path, ranks, jobs):
     (tmp_path / "driver.py").write_text(DRIVER.format(root=str(ROOT), jobs=jobs))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun = [*FORKING_TORCHRUN, "--standalone"]
     return finish([*torchrun, f"--nproc_per_node={ranks}", tmp_path / "driver.py"]).stdout
 
 
