@@ -20,6 +20,7 @@ import ctypes
 import functools
 import importlib
 import platform
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -83,6 +84,9 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     # Weights travel in the dtype of the products, and gradients are summed in float32.
     precision = fsdp.MixedPrecisionPolicy(products, torch.float32, cast_forward_inputs=False)
+    # FSDP2 warns that a block's keys and values are views, which are unsafe to change in place.
+    # Only the sampler changes them, and it has no backward pass.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     for unit in units(model):
         fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision)
         # Each rank has divided its loss by the global count, so we want the sum and not the mean.
