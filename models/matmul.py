@@ -20,7 +20,7 @@ HAS_ONEDNN = (
 )
 USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
-TILING_TOKENS = 128  # for shorter rollouts, tiling takes about as long as it saves
+TILING_TOKENS = 128  # tiling takes as long as it saves in 20 or 30 tokens, and costs memory
 TILING_LIMIT = 1 << 30  # the most bytes to spend on tiled copies
 
 
@@ -82,8 +82,9 @@ def store_by_columns(model: nn.Module) -> None:
 
 
 def worth_tiling(model: nn.Module, max_new_tokens: int) -> list[Linear]:
-    """The layers that should decode from a tiled copy of their weight."""
+    """The layers that should decode from a tiled copy. Full fine-tuning has no memory for one."""
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    layers = [layer for layer in layers if not layer.weight.requires_grad]
     layers = [layer for layer in layers if suits_onednn(layer.weight, layer.weight)]
     too_large = sum(layer.weight.nbytes for layer in layers) > TILING_LIMIT
     return [] if too_large or max_new_tokens < TILING_TOKENS else layers
