@@ -15,6 +15,7 @@ from helpers import (
     randomise,
     run,
 )
+from rewards import varied
 from safetensors.torch import load_file
 
 import common
@@ -120,14 +121,14 @@ def test_the_moving_baseline_is_used_before_it_is_updated(tmp_path):
 
 
 def test_micro_batches_do_not_change_the_gradient(tmp_path, monkeypatch):
+    rollouts = reinforce.rollouts
+
+    def paid_by_shape(*args, **kwargs):  # a barely trained LM may give every graph one answer
+        return [r | {"reward": varied([r["edges"]])[0]} for r in rollouts(*args, **kwargs)]
+
+    monkeypatch.setattr(reinforce, "rollouts", paid_by_shape)
     words = [
-        arguments(
-            "reinforce",
-            tmp_path / str(n),
-            f"micro_batch={n}",
-            "baseline=leave_one_out",
-            "warm_steps=60",
-        )
+        arguments("reinforce", tmp_path / str(n), f"micro_batch={n}", "baseline=leave_one_out")
         for n in (1, 64)
     ]
     assert_same_gradient(*(gradients(monkeypatch, "reinforce", *w)[1] for w in words), 1e-3)
