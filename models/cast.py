@@ -2,7 +2,6 @@
 
 Trained weights are float32, and on a GPU the products are bfloat16. A layer casts its weight each
 time it is called. In a pass of the loss that is once, but in decoding it is once for every token.
-oneDNN does the same with the order of a weight's numbers in memory (see matmul.py).
 """
 
 from collections.abc import Iterator
@@ -12,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models import matmul
 from models.lora import LoRA
 from models.matmul import Linear
 from models.prefix import LM
 
 
 @contextmanager
-def cast_once(model: LM, max_new_tokens: int = 0) -> Iterator[None]:
+def cast_once(model: LM) -> Iterator[None]:
     """Sample inside this. Each layer holds its weights in the dtype that it would cast them to."""
     originals: list[tuple[nn.Module, str, Any]] = []
 
@@ -45,8 +43,6 @@ def cast_once(model: LM, max_new_tokens: int = 0) -> Iterator[None]:
                 cast(layer, "lora_A", layer.masked_a(), dtype)
                 cast(layer, "lora_B", layer.lora_B, dtype)
                 swap(layer, "keep", None)
-        for layer in matmul.worth_tiling(model, max_new_tokens):
-            swap(layer, "weight", matmul.tiled(layer.weight))
         yield
     finally:
         for layer, name, original in originals:

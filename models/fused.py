@@ -14,10 +14,14 @@ class Norm(torch.autograd.Function):
     """F.rms_norm(x, weight.shape, weight, eps), which on a CPU makes twice the passes over x."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def scale_of(x: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         mean_square = length.square_().div_(x.size(-1))
-        scale = mean_square.add_(eps).rsqrt_()
+        return mean_square.add_(eps).rsqrt_()
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = Norm.scale_of(x, eps)
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 

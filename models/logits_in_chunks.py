@@ -2,11 +2,12 @@
 
 `token_logprobs` in prefix.py has the plain version. Taking a chunk of tokens at a time is not
 enough to save memory, because autograd would keep every chunk's softmax for the backward pass.
-Here are two ways to keep none.
+Here are three ways to keep none.
 
 Shapes: N tokens, D hidden width, V vocabulary.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]  # hidden states (N, D) -> logits (N, V)
+WORDS_IN_SLAB = 1024
 
 
 def logprobs(head: Head, hidden: Tensor, targets: Tensor, chunk_size: int) -> Tensor:
@@ -52,6 +54,47 @@ def with_slope(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     table[chosen] -= 1
     (slope,) = torch.autograd.grad(logits, leaf, table)  # (N, D)
 
-    # `zero` is 0, so this changes no value. But its gradient in `hidden` is the slope.
-    zero = ((hidden - leaf.detach()) * slope).sum(dim=1)
-    return logp - zero
+    return with_gradient(logp, hidden, -slope)
+
+
+def by_slabs(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+    """For a frozen head of `weight` (V, D) on a CPU: all tokens at once, but a few words at a time.
+
+    A slab's logits stay in the processor's cache, and each weight is read once. With z the logits,
+
+        logp = z[target] - log sum exp(z)
+        slope = weight[target] - the mean of the weight's rows under softmax(z)
+
+    Both are sums over the words, so they can be built up slab by slab.
+    """
+    x = hidden.detach()
+    top = x.new_full((len(x), 1), -math.inf)  # the largest logit so far; exp(z - top) is at most 1
+    total = torch.zeros_like(top)  # the sum of exp(z - top)
+    row_sum = torch.zeros_like(x)  # the sum of exp(z - top) * the word's row
+    target_logit = torch.zeros_like(top)
+
+    for start in range(0, len(weight), WORDS_IN_SLAB):
+        slab = weight[start : start + WORDS_IN_SLAB]
+        logits = x @ slab.T  # (N, words)
+        place = targets[:, None] - start
+        found = logits.gather(1, place.clamp(0, len(slab) - 1))
+        target_logit = torch.where(place >= 0, found, target_logit)  # its own slab writes last
+
+        new_top = torch.maximum(top, logits.amax(dim=1, keepdim=True))
+        shrink = (top - new_top).exp()  # the sums so far were measured from the old top
+        top = new_top
+        shares = logits.sub_(top).exp_()
+        total = total * shrink + shares.sum(dim=1, keepdim=True)
+        if hidden.requires_grad:
+            row_sum.mul_(shrink).addmm_(shares, slab)
+
+    logp = (target_logit - top - total.log())[:, 0]
+    if not hidden.requires_grad:
+        return logp
+    return with_gradient(logp, hidden, weight[targets] - row_sum / total)
+
+
+def with_gradient(logp: Tensor, hidden: Tensor, slope: Tensor) -> Tensor:
+    """`logp` (N,), tied into autograd so that its gradient in `hidden` is `slope` (N, D)."""
+    zero = ((hidden - hidden.detach()) * slope).sum(dim=1)  # it changes no value
+    return logp + zero

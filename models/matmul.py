@@ -1,8 +1,8 @@
 """Faster matrix products. Skip this file on a first reading: `Linear` is nn.Linear, but faster.
 
 PyTorch's x86 wheels carry two matrix libraries. F.linear uses MKL, which is the faster on Intel's
-processors. On AMD's it runs at about half the speed of oneDNN, so there the large float32 products
-go to oneDNN.
+processors. On AMD's it leaves AVX-512 unused, and then runs at about half the speed of oneDNN. On
+those that have no AVX-512, oneDNN wins only with few rows. Each float32 product goes to the faster.
 """
 
 from pathlib import Path
@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 CPU_INFO = Path("/proc/cpuinfo")
 X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
 HAS_ONEDNN = (
     X86 and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
-TILING_TOKENS = 128  # tiling takes as long as it saves in 20 or 30 tokens, and costs memory
-TILING_LIMIT = 1 << 30  # the most bytes to spend on tiled copies
+FEW_ROWS = 64
 
 
 class Linear(nn.Linear):
@@ -41,12 +41,22 @@ class Linear(nn.Linear):
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if not USE_ONEDNN or not x.is_cpu or x.numel() == 0:
         return False
+    if not AVX512 and x.numel() > FEW_ROWS * x.size(-1):
+        return False
     return x.dtype == weight.dtype == torch.float32 and weight.numel() >= LARGE
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
+def add_product(total: Tensor, x: Tensor, matrix: Tensor) -> None:
+    """total += x @ matrix"""
+    if suits_onednn(x, matrix):
+        total += product(x, matrix.T)
+    else:
+        total.addmm_(x, matrix)
 
 
 class Product(torch.autograd.Function):
@@ -79,22 +89,3 @@ def store_by_columns(model: nn.Module) -> None:
     for weight in weights:
         if X86 and weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad:
             weight.data = weight.T.contiguous().T
-
-
-def worth_tiling(model: nn.Module, max_new_tokens: int) -> list[Linear]:
-    """The layers that should decode from a tiled copy. Full fine-tuning has no memory for one."""
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
-    layers = [layer for layer in layers if not layer.weight.requires_grad]
-    layers = [layer for layer in layers if suits_onednn(layer.weight, layer.weight)]
-    too_large = sum(layer.weight.nbytes for layer in layers) > TILING_LIMIT
-    return [] if too_large or max_new_tokens < TILING_TOKENS else layers
-
-
-def tiled(weight: Tensor) -> nn.Parameter:
-    """A copy in the order that oneDNN multiplies in. Only `product` can read it.
-
-    Given a plain weight, oneDNN cuts it into tiles for every product. With few rows, as in
-    decoding, that is a third of the product's time.
-    """
-    tiles = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
-    return nn.Parameter(tiles, requires_grad=False)

@@ -22,6 +22,7 @@ from models import rope
 from models.cache import KeysValues, append
 
 ALIGNMENT = 8  # CUDA copies a mask in every layer unless its rows lie a multiple of this apart
+STAIR = 64  # tokens that `in_stairs` takes at a time
 
 
 @dataclass
@@ -69,6 +70,10 @@ class Layout:
         prompt_k, reply_k = k.split(sizes)
         prompt_v, reply_v = v.split(sizes)
 
+        # The backward pass keeps these two. As views, they would keep the replies' part alive too.
+        prompt_k = prompt_k.clone()
+        prompt_v = prompt_v.clone()
+
         # The prompts attend to themselves. Each reply then has its prompt's cache as its past.
         prompt_y, keys, values = attend(prompt_q, prompt_k, prompt_v, prompts, None)
         past = (for_each_row(keys, owners), for_each_row(values, owners))
@@ -101,10 +106,29 @@ def attend(
     q = q.transpose(1, 2).reshape(B, K, -1, E)  # (B, K, T * R, E)
     seen_k = k[:, :, :S]
     seen_v = v[:, :, :S]
-    y = F.scaled_dot_product_attention(q, seen_k, seen_v, attn_mask=at.bias)
+    if q.is_cpu and T > 2 * STAIR:
+        y = in_stairs(q, seen_k, seen_v, at)
+    else:
+        y = F.scaled_dot_product_attention(q, seen_k, seen_v, attn_mask=at.bias)
     y = y.unflatten(2, (T, -1))  # (B, K, T, R, E)
     y = y.transpose(1, 2).reshape(B, T, -1)  # (B, T, K * R * E)
     return at.packed(y), k, v
+
+
+def in_stairs(q: Tensor, k: Tensor, v: Tensor, at: Layout) -> Tensor:
+    """The CPU's kernel computes every score, masked or not. So early queries get no late keys."""
+    R = q.size(2) // at.length
+    cached = at.seen - at.length
+    # The one stair that may be short comes first, where it has the fewest keys.
+    ends = list(reversed(range(at.length, 0, -STAIR)))
+    sizes = [min(end, STAIR) * R for end in ends]
+    stairs = zip(ends, q.split(sizes, dim=2), at.bias.split(sizes, dim=2), strict=True)
+    ys = []
+    for end, queries, bias in stairs:
+        seen = cached + end
+        so_far = (k[:, :, :seen], v[:, :, :seen], bias[..., :seen])
+        ys.append(F.scaled_dot_product_attention(queries, *so_far))
+    return torch.cat(ys, dim=2)
 
 
 def layout(

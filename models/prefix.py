@@ -63,6 +63,14 @@ class LM(nn.Module):
         """(N, D) -> logits (N, V). It stands apart so that it runs only where logits are needed."""
         raise NotImplementedError
 
+    def frozen_head(self) -> Tensor | None:
+        """The matrix (V, D), if `head` is no more than a product with one that is not trained."""
+        return None
+
+    def is_lean(self) -> bool:
+        """Do its blocks keep less for the backward pass than autograd would? See lean.py."""
+        return False
+
     def keep(self, state: Any, rows: Tensor, room: int = 0) -> Any:
         """`select`, for a caller that is done with `state`: a model may free it as it copies."""
         return self.select(state, rows, room)
@@ -162,8 +170,11 @@ def token_logprobs(model: LM, hidden: Tensor, targets: Tensor, temperature: floa
         table = logits_of(hidden).log_softmax(dim=-1)  # (N, V)
         return table.gather(1, targets[:, None])[:, 0]
 
-    # For 8 x 1,024 tokens and a vocabulary of 150,000, that table would take 5 GB. This gives the
-    # same numbers from a few rows of it at a time.
+    # For 8 x 1,024 tokens and a vocabulary of 150,000, that table would take 5 GB. These give the
+    # same numbers from a few of its columns at a time, or a few of its rows.
+    weight = model.frozen_head()
+    if weight is not None and weight.is_cpu and model.compute_dtype == torch.float32:
+        return logits_in_chunks.by_slabs(weight, hidden / temperature, targets)
     return logits_in_chunks.logprobs(logits_of, hidden, targets, chunk_size)
 
 

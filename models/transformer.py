@@ -8,7 +8,7 @@
 One thing differs from the textbook. x is not (rows, tokens, width) with padding, but a flat list
 of the real tokens, (N, D). Only attention needs to know which row a token is in, so padding costs
 nothing anywhere else. That knowledge is in `at`, a Layout. How it is made (packing.py), and what
-merely saves time or memory (cache.py, long_rows.py, fused.py, matmul.py), can be skipped.
+merely saves time or memory (cache, long_rows, fused, lean, matmul), can be skipped.
 
 Shapes: B rows, T new tokens in each, N real tokens in all, D hidden width, V vocabulary,
 H query heads, K key/value heads, E head width.
@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models import long_rows, packing, rope
+from models import lean, long_rows, packing, rope
 from models.cache import Cache, KeysValues
 from models.fused import Gate, Norm
 from models.matmul import Linear
@@ -71,22 +71,32 @@ class Attention(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """(N, D) -> (N, D), and the keys and values of `past` with the new tokens' added."""
         # 1. Each token makes a query (what it looks for), a key (what it has) and a value.
-        by_head = (len(x), -1, self.head_dim)
-        q = self.q_proj(x).view(by_head)  # (N, H, E)
-        k = self.k_proj(x).view(by_head)  # (N, K, E)
-        v = self.v_proj(x).view(by_head)  # (N, K, E)
+        q = self.q_proj(x)  # (N, H * E)
+        k = self.k_proj(x)  # (N, K * E)
+        v = self.v_proj(x)  # (N, K * E)
+        y, keys, values = self.mix(q, k, v, at, past)
+        return self.o_proj(y), keys, values
+
+    def mix(
+        self, q: Tensor, k: Tensor, v: Tensor, at: Layout, past: KeysValues | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The one place where tokens read from each other. The result is (N, H * E)."""
+        # 2. Cut each into heads.
+        by_head = (len(q), -1, self.head_dim)
+        q = q.view(by_head)  # (N, H, E)
+        k = k.view(by_head)  # (N, K, E)
+        v = v.view(by_head)  # (N, K, E)
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
 
-        # 2. Turn queries and keys by their positions, so that q . k can depend on their distance.
-        q = rope.turn(q, at.cos, at.sin).to(x.dtype)
-        k = rope.turn(k, at.cos, at.sin).to(x.dtype)
+        # 3. Turn queries and keys by their positions, so that q . k can depend on their distance.
+        q = rope.turn(q, at.cos, at.sin).to(v.dtype)
+        k = rope.turn(k, at.cos, at.sin).to(v.dtype)
 
-        # 3. Each token averages the values of its row so far, weighted by how well the keys match.
+        # 4. Each token averages the values of its row so far, weighted by how well the keys match.
         # For one row with no past, this is F.scaled_dot_product_attention(q, k, v, is_causal=True).
-        y, keys, values = at.attend(q, k, v, past)  # y is (N, H * E)
-        return self.o_proj(y), keys, values
+        return at.attend(q, k, v, past)
 
 
 class MLP(nn.Module):
@@ -123,6 +133,16 @@ class Block(nn.Module):
             x = x.index_select(0, wanted)
         x = x + self.mlp(self.post_attention_layernorm(x).to(at.dtype))
         return x, keys, values
+
+    def same_input(self) -> list[list[Any]]:
+        """The seven linear layers, grouped by what they read, for lean.py and decoding.py."""
+        attention = self.self_attn
+        return [
+            [attention.q_proj, attention.k_proj, attention.v_proj],
+            [attention.o_proj],
+            [self.mlp.gate_proj, self.mlp.up_proj],
+            [self.mlp.down_proj],
+        ]
 
 
 class Body(nn.Module):
@@ -171,6 +191,8 @@ class Transformer(LM):
                 # Keep only the block's input, and run the block again in the backward pass. Under
                 # LoRA the reentrant kind would give no gradient, since x does not ask for one.
                 x, keys, values = checkpoint(block, x, at, past, kept, use_reentrant=False)
+            elif torch.is_grad_enabled() and lean.suits(block, at.dtype):
+                x, keys, values = lean.forward(block, x, at, past, kept)  # the same, in less memory
             else:
                 x, keys, values = block(x, at, past, kept)
             layers.append((keys, values))
@@ -238,6 +260,13 @@ class Transformer(LM):
         prompt_hidden, reply_hidden = hidden.split([len(hidden) - len(answered), len(answered)])
         prompt_ends = prompt_hidden.index_select(0, last_tokens[owners])  # (B, D)
         return torch.cat([prompt_ends[:, None], at.padded(reply_hidden)], dim=1)
+
+    def is_lean(self) -> bool:
+        return all(lean.suits(block, self.compute_dtype) for block in self.model.layers)
+
+    def frozen_head(self) -> Tensor | None:
+        is_plain = isinstance(self.lm_head, Linear)  # a loaded adapter may have adapted it
+        return self.lm_head.weight if is_plain and not self.lm_head.weight.requires_grad else None
 
     def select(self, state: Cache, rows: Tensor, room: int = 0) -> Cache:
         return state.select(rows, room)

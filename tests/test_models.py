@@ -1,6 +1,5 @@
 """The tiny models, the sampler, LoRA and SOAP, with nothing downloaded."""
 
-import contextlib
 import copy
 import math
 
@@ -13,7 +12,7 @@ import common
 from models import lm, lora, matmul, prefix, soap
 from models.prefix import completion_logprobs
 from models.tokenizer import CharTokenizer
-from models.transformer import RMSNorm
+from models.transformer import RMSNorm, Transformer
 from tasks.kit.tools import Tools
 
 TOKENIZER = CharTokenizer(["<calc>", "<stop>"])
@@ -166,8 +165,10 @@ def saved_bytes(function):
         return function(), sum(sizes.values())
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, monkeypatch):
+@pytest.mark.parametrize(("frozen", "slabs"), [(False, True), (True, False), (True, True)])
+def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, slabs, monkeypatch):
+    if not slabs:  # as on a GPU
+        monkeypatch.setattr(Transformer, "frozen_head", lambda _: None)
     model, hidden, targets = (
         tiny(vocab=2000),
         torch.randn(700, 16, requires_grad=True),
@@ -247,23 +248,12 @@ def test_the_fast_linear_layer_equals_pytorchs(monkeypatch):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="needs oneDNN on x86")
-@pytest.mark.parametrize("merge", [False, True])
-def test_a_long_rollout_samples_the_same_from_tiled_weights(merge, monkeypatch):
-    model, layouts, product = tiny(), [], matmul.product
-    lora.add_lora(model, 4, 8)
-    before = copy.deepcopy(randomise(model, only="lora_B").state_dict())
-    plain = sample(model, PROMPTS, max_new_tokens=matmul.TILING_TOKENS)
-
+@pytest.mark.parametrize(("avx512", "rows"), [(True, [64, 65]), (False, [64])])
+def test_without_avx512_only_few_rows_go_to_onednn(avx512, rows, monkeypatch):
     monkeypatch.setattr(matmul, "USE_ONEDNN", True)
-    monkeypatch.setattr(matmul, "LARGE", 1)
-    monkeypatch.setattr(matmul, "product", lambda x, w: layouts.append(w.layout) or product(x, w))
-    with lora.merged(model) if merge else contextlib.nullcontext():
-        tiled = sample(model, PROMPTS, max_new_tokens=matmul.TILING_TOKENS)
-    assert set(layouts) == {torch._mkldnn}
-    assert [c.ids for c in tiled] == [c.ids for c in plain]
-    assert_sampler_agrees_with_trainer(model, PROMPTS, tiled, 1.0)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    monkeypatch.setattr(matmul, "AVX512", avx512)
+    weight = torch.zeros(256, 256)
+    assert [n for n in (64, 65) if matmul.suits_onednn(torch.zeros(n, 256), weight)] == rows
 
 
 def test_merging_equals_the_adapter_and_leaves_the_live_weights_alone():
