@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from models import matmul
 from models.fused import Norm
@@ -32,6 +32,15 @@ def suits(block: Any, dtype: torch.dtype) -> bool:
         weight.dtype == torch.float32 and weight.requires_grad == ("lora_" in name)
         for name, weight in block.named_parameters()
     )
+
+
+def reserve_gradients(model: nn.Module) -> None:
+    """Allocate them side by side, before a pass. Left to the backward pass, these hundreds of small
+    tensors would land among its large ones, and the next pass could not use the gaps between them.
+    """
+    for weight in model.parameters():
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 def forward(

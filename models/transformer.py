@@ -182,6 +182,10 @@ class Transformer(LM):
 
         With `wanted`, the result has only the tokens at those places.
         """
+        is_lean = torch.is_grad_enabled() and self.is_lean()
+        if is_lean:
+            lean.reserve_gradients(self)
+
         x = self.model.embed_tokens(ids).float()
         layers = []
         for i, block in enumerate(self.model.layers):
@@ -191,7 +195,7 @@ class Transformer(LM):
                 # Keep only the block's input, and run the block again in the backward pass. Under
                 # LoRA the reentrant kind would give no gradient, since x does not ask for one.
                 x, keys, values = checkpoint(block, x, at, past, kept, use_reentrant=False)
-            elif torch.is_grad_enabled() and lean.suits(block, at.dtype):
+            elif is_lean:
                 x, keys, values = lean.forward(block, x, at, past, kept)  # the same, in less memory
             else:
                 x, keys, values = block(x, at, past, kept)
