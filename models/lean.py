@@ -1,8 +1,9 @@
 """A block under LoRA, with a hand-written backward pass. Skip this file on a first reading.
 
 It gives the values and gradients of transformer.Block. On a CPU it is a little faster, and keeps
-about 30% less for the backward pass. Autograd would keep each adapter's input, for the gradient of
+a quarter less for the backward pass. Autograd would keep each adapter's input, for the gradient of
 A. Those inputs are a norm or a gate of something that is kept anyway, so here they are redone.
+The block's own `forward` is not called, so hooks on it do not run.
 
 Shapes: N tokens, D hidden width.
 """

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from models import matmul
+
 Head = Callable[[Tensor], Tensor]  # hidden states (N, D) -> logits (N, V)
 WORDS_IN_SLAB = 1024
 
@@ -75,7 +77,11 @@ def by_slabs(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
 
     for start in range(0, len(weight), WORDS_IN_SLAB):
         slab = weight[start : start + WORDS_IN_SLAB]
-        logits = x @ slab.T  # (N, words)
+        if matmul.suits_onednn(x, slab):
+            slab = slab.clone()  # a slice may have gaps in memory
+            logits = matmul.product(x, slab)
+        else:
+            logits = x @ slab.T  # (N, words)
         place = targets[:, None] - start
         found = logits.gather(1, place.clamp(0, len(slab) - 1))
         target_logit = torch.where(place >= 0, found, target_logit)  # its own slab writes last
@@ -86,7 +92,7 @@ def by_slabs(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
         shares = logits.sub_(top).exp_()
         total = total * shrink + shares.sum(dim=1, keepdim=True)
         if hidden.requires_grad:
-            row_sum.mul_(shrink).addmm_(shares, slab)
+            matmul.add_product(row_sum.mul_(shrink), shares, slab)
 
     logp = (target_logit - top - total.log())[:, 0]
     if not hidden.requires_grad:

@@ -1,8 +1,8 @@
 """Faster matrix products. Skip this file on a first reading: `Linear` is nn.Linear, but faster.
 
 PyTorch's x86 wheels carry two matrix libraries. F.linear uses MKL, which is the faster on Intel's
-processors. On AMD's it leaves AVX-512 unused, and then runs at about half the speed of oneDNN. On
-those that have no AVX-512, oneDNN wins only with few rows. Each float32 product goes to the faster.
+processors. On AMD's that have AVX-512, it runs at about half the speed of oneDNN. On AMD's others,
+oneDNN wins only with few rows. Each large float32 product goes to the faster of the two.
 """
 
 from pathlib import Path
@@ -21,7 +21,7 @@ HAS_ONEDNN = (
 )
 USE_ONEDNN = HAS_ONEDNN and AMD
 LARGE = 1 << 16  # weights in a matrix; below this oneDNN's set-up costs more than it saves
-FEW_ROWS = 64
+FEW_ROWS = 64  # without AVX-512, the most rows that go to oneDNN
 
 
 class Linear(nn.Linear):
@@ -47,7 +47,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T, by oneDNN."""
+    """x @ weight.T, by oneDNN. `weight` must have no gaps in memory, or this takes minutes."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
 
 

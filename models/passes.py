@@ -88,7 +88,7 @@ def default_micro_tokens(model: LM) -> int:
     if model.checkpointing:  # then it keeps only each block's input, and one block whole
         bytes_a_token = max(bytes_a_token // 6, 1)
     elif model.is_lean():
-        bytes_a_token = bytes_a_token * 4 // 5
+        bytes_a_token = bytes_a_token * 4 // 5  # lean.py keeps a little less than that
 
     on_cpu = model.device.type == "cpu"
     budget = CPU_ACTIVATIONS if on_cpu else memory_of(model.device) // 8

@@ -154,14 +154,19 @@ def test_a_new_adapter_scores_exactly_as_its_reference(monkeypatch):
 
 
 @pytest.mark.parametrize("spread", [1, 100])  # exp(100) would overflow
-def test_slabs_of_the_vocabulary_give_the_whole_softmax(spread, monkeypatch):
+@pytest.mark.parametrize("onednn", [False, matmul.HAS_ONEDNN])
+def test_slabs_of_the_vocabulary_give_the_whole_softmax(spread, onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "USE_ONEDNN", onednn)
+    monkeypatch.setattr(matmul, "LARGE", 1)
     monkeypatch.setattr(chunks, "WORDS_IN_SLAB", 8)
-    weight, hidden = torch.randn(27, 6), (spread * torch.randn(27, 6)).requires_grad_()
+    weight, hidden = torch.randn(6, 27).T, (spread * torch.randn(27, 6)).requires_grad_()
     targets, dlogp = torch.randperm(27), torch.randn(27)
     plain = -torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
     ours = chunks.by_slabs(weight, hidden, targets)
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(y, hidden, dlogp) for y in (ours, plain)))
+    close = {"atol": 1e-5 * spread, "rtol": 0}  # rounding grows with the logits
+    torch.testing.assert_close(ours, plain, **close)
+    gradients = (torch.autograd.grad(y, hidden, dlogp) for y in (ours, plain))
+    torch.testing.assert_close(*gradients, **close)
     assert torch.equal(chunks.by_slabs(weight, hidden.detach(), targets), ours)
 
 
