@@ -25,7 +25,7 @@ from models.cache import Cache, KeysValues
 from models.matmul import Linear
 from models.packing import Layout
 from models.prefix import LM
-from models.transformer import Block, Transformer
+from models.transformer import Transformer
 
 MOST_WEIGHTS = 1 << 29  # the copy of a larger model would take over 1 GiB
 
@@ -48,9 +48,10 @@ def can_fuse(model: Transformer) -> bool:
         return False
     if sum(weight.numel() for weight in weights) > MOST_WEIGHTS:
         return False
-    blocks = [block for block in model.model.layers if isinstance(block, Block)]
+    blocks: Any = model.model.layers
     groups = [group for block in blocks for group in block.same_input()]
-    return all(copy_of(group) is not None for group in [*groups, [model.lm_head]])
+    groups.append([model.lm_head])
+    return all(copy_of(group) is not None for group in groups)
 
 
 def copy_of(layers: list[Any]) -> Any:
@@ -159,8 +160,10 @@ class FusedBlock:
         qkv = self.qkv(self.attention_norm(x)).view(-1, H + K + K, self.head_dim)
         qk, v = qkv.split_with_sizes([H + K, K], dim=1)  # queries and keys are turned together
         if self.q_norm and self.k_norm:
-            qk = torch.cat([self.q_norm(qk[:, :H]), self.k_norm(qk[:, H:])], dim=1)
-        q, k = rope.turn(qk, at.cos, at.sin).split_with_sizes([H, K], dim=1)
+            q, k = qk.split_with_sizes([H, K], dim=1)
+            qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
+        qk = rope.turn(qk, at.cos, at.sin)
+        q, k = qk.split_with_sizes([H, K], dim=1)
         y, keys, values = at.attend(q, k, v, past)
         x = self.out(y).add_(x)
 

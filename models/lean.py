@@ -72,31 +72,44 @@ class Projections(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layers: list[LoRA], step: Any, a: Tensor, *rest: Tensor) -> Any:
-        bs, inputs = rest[: len(layers)], rest[len(layers) :]
+        # Autograd sees only the tensors that are arguments, so `rest` is the Bs, then the inputs.
+        bs = rest[: len(layers)]
+        inputs = rest[len(layers) :]
         x = step.forward(*inputs)
-        lows = x @ a.T
-        ctx.layers, ctx.step = layers, step
+        lows = x @ a.T  # (N, all ranks)
+        ctx.layers = layers
+        ctx.step = step
         ctx.save_for_backward(lows, a, *rest)
 
-        each_low = lows.split([layer.rank for layer in layers], dim=1)
-        parts = zip(layers, each_low, bs, strict=True)
+        parts = zip(layers, by_layer(lows, layers), bs, strict=True)
         return tuple(layer.base(x).addmm_(low, b.T) for layer, low, b in parts)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> Any:
         lows, a, *rest = ctx.saved_tensors
         layers = ctx.layers
-        bs, inputs = rest[: len(layers)], rest[len(layers) :]
-        each_low = lows.split([layer.rank for layer in layers], dim=1)
-        dbs = [(low.T @ dy).T for low, dy in zip(each_low, dys, strict=True)]
-        dlows = torch.cat([dy @ b for dy, b in zip(dys, bs, strict=True)], dim=1)
+        bs = rest[: len(layers)]
+        inputs = rest[len(layers) :]
+
+        # y has the term low B^T. So dB = dy^T low, and dlow = dy B.
+        dbs = []
+        each_dlow = []
+        for dy, low, b in zip(dys, by_layer(lows, layers), bs, strict=True):
+            dbs.append((low.T @ dy).T)
+            each_dlow.append(dy @ b)
+        dlows = torch.cat(each_dlow, dim=1)
 
         # x feeds every A and every W, so its gradient is a sum. It is added up in one tensor.
         dx = dlows @ a
         for dy, layer in zip(dys, layers, strict=True):
             matmul.add_product(dx, dy, layer.weight)
         x, dinputs = ctx.step.backward(dx, *inputs)
-        return None, None, dlows.T @ x, *dbs, *dinputs
+        da = dlows.T @ x
+        return None, None, da, *dbs, *dinputs
+
+
+def by_layer(lows: Tensor, layers: list[LoRA]) -> tuple[Tensor, ...]:
+    return lows.split([layer.rank for layer in layers], dim=1)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -122,12 +122,15 @@ def in_stairs(q: Tensor, k: Tensor, v: Tensor, at: Layout) -> Tensor:
     # The one stair that may be short comes first, where it has the fewest keys.
     ends = list(reversed(range(at.length, 0, -STAIR)))
     sizes = [min(end, STAIR) * R for end in ends]
-    stairs = zip(ends, q.split(sizes, dim=2), at.bias.split(sizes, dim=2), strict=True)
+    each_q = q.split(sizes, dim=2)
+    each_bias = at.bias.split(sizes, dim=2)
+
     ys = []
-    for end, queries, bias in stairs:
+    for end, stair_q, bias in zip(ends, each_q, each_bias, strict=True):
         seen = cached + end
-        so_far = (k[:, :, :seen], v[:, :, :seen], bias[..., :seen])
-        ys.append(F.scaled_dot_product_attention(queries, *so_far))
+        seen_k = k[:, :, :seen]
+        seen_v = v[:, :, :seen]
+        ys.append(F.scaled_dot_product_attention(stair_q, seen_k, seen_v, bias[..., :seen]))
     return torch.cat(ys, dim=2)
 
 
