@@ -302,7 +302,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
             loss = sft_loss(logp, taught, count)
             loss.backward()
             parts.append(loss.item())
-            del logp, loss  # the spent graph would split up the next pass's memory
+            del logp, loss  # free what is left of the graph before the next pass
         lora.set_dropout(model, 0.0)  # evaluation has none
 
         # 3. Sum over the ranks, cap the gradient's norm, and step. The cap keeps one odd batch from
