@@ -95,7 +95,7 @@ class Projections(torch.autograd.Function):
         dbs = []
         each_dlow = []
         for dy, low, b in zip(dys, by_layer(lows, layers), bs, strict=True):
-            dbs.append((low.T @ dy).T)
+            dbs.append(dy.T @ low)
             each_dlow.append(dy @ b)
         dlows = torch.cat(each_dlow, dim=1)
 
