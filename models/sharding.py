@@ -104,6 +104,12 @@ def load(model: Any, folder: Path, device: torch.device, products: torch.dtype) 
     for param, tensor in hf.weights_for(model, folder):
         param.copy_(split_tensors.like(tensor, param))
 
+    # In the backward pass, whole blocks come and go between gradients that stay. On a CPU the gaps
+    # would add 2 to 3 bytes a weight, so return them whenever a block's gradients have been summed.
+    for block in model.model.layers:
+        weight = block.input_layernorm.weight  # any one of its weights would do
+        weight.register_post_accumulate_grad_hook(lambda weight: return_freed_memory(weight.device))
+
 
 @torch.no_grad()
 def frozen_copy(model: Any) -> Any:
