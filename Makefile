@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN = .venv/bin
 
-.PHONY: demo test quick lint bench results gpu-check
+.PHONY: demo test quick lint bench results gpu-check gpu-bench
 
 demo: .venv/.base
 	$(BIN)/python grpo.py configs/grpo_char.yaml
@@ -30,6 +30,9 @@ results: .venv/.dev
 gpu-check: .venv/.base
 	$(BIN)/python -m pip install --quiet -e ".[hf]"
 	$(BIN)/python -m bench.gpu_check
+
+gpu-bench: .venv/.dev
+	$(BIN)/python -m bench.gpu_bench
 
 .venv/.base: requirements.txt
 	$(PYTHON) -m venv .venv

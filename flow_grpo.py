@@ -67,9 +67,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 import common
-from common import batches, gather, rng
+from common import batches, rng
 from models import audio, lora
+from plumbing.launch import launch
 from plumbing.messages import UserError
+from plumbing.metrics import averages
+from plumbing.ranks import gather, pick_device
+from plumbing.run import Run
 from plumbing.settings import Count, Fraction, NonNegative, Positive
 from tasks.kit import clips
 from tasks.kit.clips import Setup, prepare
@@ -335,7 +339,7 @@ def sync_gradients(params: Sequence[Tensor]) -> None:
 
 
 def train(cfg: Config, setup: Setup, device: torch.device) -> None:
-    run = common.Run(cfg, logs=[clips.WAV_LIST])
+    run = Run(cfg, logs=[clips.WAV_LIST])
     model = clips.load_model(cfg, setup, device)
     # The reference is the model at step 0, so copy it before `begin` restores a checkpoint.
     reference = lora.frozen_copy(model) if cfg.beta else None
@@ -406,7 +410,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
         run.lap("update")
 
         # 5. Log, evaluate, and save if it is time to.
-        metrics = common.averages(records + updates) | {"lr": common.learning_rate(cfg, step)}
+        metrics = averages(records + updates) | {"lr": common.learning_rate(cfg, step)}
         clips.log_step(run, step, metrics, records)
         if run.evaluation_due(step, eval_every):
             log_evaluation(step)
@@ -418,7 +422,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
 
 def main(cfg: Config) -> None:
     # The device comes first, so that a reward which loads a model onto "cuda" gets this rank's GPU.
-    device = common.pick_device(cfg.device)
+    device = pick_device(cfg.device)
     init_distributed(device)
     setup = prepare(cfg)
     if cfg.mode == "train":
@@ -428,4 +432,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    common.launch(main, Config)
+    launch(main, Config)

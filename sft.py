@@ -55,12 +55,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import common
-from common import gather, shard
-from models import lm, lora, passes, sharding
-from models.prefix import LM, completion_logprobs, pad
+from models import lm, lora, rows, sharding
+from models.decoder import LM
+from models.rows import pad
+from models.sampler import generate
 from models.tokenizer import Tokenizer
+from plumbing.launch import launch
 from plumbing.messages import UserError, progress
+from plumbing.metrics import averages, standard_errors
 from plumbing.plugins import load_task
+from plumbing.ranks import gather, pick_device, shard
+from plumbing.results import answers_a_file, report_eval, report_samples
+from plumbing.run import Run
 from plumbing.settings import Count, NonNegative, Share
 from tasks.kit.dialogues import Example, load_examples
 
@@ -105,19 +111,17 @@ def sft_loss(
 
 def token_logps(model: LM, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
     """`logp` and `taught` for the loss, (B, T) each. T counts from the first taught token."""
-    prompts = []
-    rests = []
-    masks = []
-    for example in examples:
-        # Split the row at its first taught token. What comes before is context only. Everything
-        # from there on is scored, and the mask leaves out any later turn of the user's.
-        first = example.taught.index(True)
-        prompts.append(example.ids[:first])
-        rests.append(example.ids[first:])
-        masks.append(example.taught[first:])
-    logp = completion_logprobs(model, prompts, rests)  # this does the shift by one place
+    prompts, rests, masks = zip(*map(split_row, examples), strict=True)
     taught, _ = pad(masks, model.device)
-    return logp, taught
+    return model.logprobs(prompts, rests), taught  # `logprobs` does the shift by one place
+
+
+def split_row(example: Example) -> tuple[list[int], list[int], list[bool]]:
+    """What comes before the first taught token is context only. Everything from there on is scored,
+    and the mask leaves out any later turn of the user's.
+    """
+    first = example.taught.index(True)
+    return example.ids[:first], example.ids[first:], example.taught[first:]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -143,8 +147,9 @@ def prepare(cfg: Config) -> Setup:
 
 def micro_batches(cfg: Config, model: LM, examples: list[Example]) -> list[list[Example]]:
     """This rank's share of the examples, in lists that are small enough for one pass of `model`."""
-    mine = [examples[i] for i in shard(len(examples))]
-    return passes.cut(model, mine, lambda e: ([], e.ids), cfg.micro_batch, cfg.micro_tokens)
+    mine = {i: [[], examples[i].ids] for i in shard(len(examples))}  # no prompt is shared
+    passes = rows.micro_batches(model, mine, cfg.micro_batch, cfg.micro_tokens)
+    return [[examples[i] for i in one_pass] for one_pass in passes]
 
 
 def as_text(example: Example) -> dict[str, Any]:
@@ -170,21 +175,17 @@ def evaluate(cfg: Config, setup: Setup, model: LM) -> tuple[dict[str, float], li
     metrics = {}
     for key in ("loss", "token_accuracy"):  # means over all tokens, so a long row counts for more
         metrics[key] = sum(record[key] * record["tokens"] for record in records) / tokens
-    metrics["exact_match"] = common.averages(records)["exact_match"]
-    return metrics | common.standard_errors(records, 1, ["exact_match"]), records
+    metrics["exact_match"] = averages(records)["exact_match"]
+    return metrics | standard_errors(records, 1, ["exact_match"]), records
 
 
 def score_rows(model: LM, batch: list[Example]) -> list[dict[str, Any]]:
-    ids, is_real = pad([example.ids for example in batch], model.device, left=True)  # (B, T)
-    taught, _ = pad([example.taught for example in batch], model.device, left=True)
-    hidden, _ = model(ids, is_real)  # (B, T, width)
+    prompts, rests, masks = zip(*map(split_row, batch), strict=True)
+    each_hidden = model.read(prompts, rests).split([len(rest) for rest in rests])
     records = []
-    for b, example in enumerate(batch):
-        # Here is the shift: the hidden state at position t predicts the token at t + 1.
-        wanted = taught[b, 1:]
-        predictors = hidden[b, :-1][wanted]
-        targets = ids[b, 1:][wanted]
-        records.append(as_text(example) | score_row(model, predictors, targets))
+    for example, hidden, rest, mask in zip(batch, each_hidden, rests, masks, strict=True):
+        targets = torch.tensor(rest, device=model.device)
+        records.append(as_text(example) | score_row(model, hidden[mask], targets[mask]))
     return records
 
 
@@ -209,17 +210,17 @@ def score_row(model: LM, hidden: Tensor, targets: Tensor) -> dict[str, float]:
 def sample(cfg: Config, setup: Setup, model: LM, examples: list[Example]) -> list[dict[str, Any]]:
     """mode=sample: what the model itself replies to each example's prompt."""
     records = []
-    for rows in progress(common.batches(shard(len(examples)), cfg.sample_batch), "sampling"):
-        replies = common.generate(
+    for batch in progress(common.batches(shard(len(examples)), cfg.sample_batch), "sampling"):
+        replies = generate(
             model,
             setup.tokenizer,
-            prompts=[examples[i].prompt for i in rows],
-            rngs=[common.rng(cfg.seed, "tokens", 0, i) for i in rows],
+            prompts=[examples[i].prompt for i in batch],
+            rngs=[common.rng(cfg.seed, "tokens", 0, i) for i in batch],
             max_new_tokens=cfg.max_new_tokens,
             temperature=cfg.temperature,
             top_p=cfg.top_p,
         )
-        for i, reply in zip(rows, replies, strict=True):
+        for i, reply in zip(batch, replies, strict=True):
             records.append({"prompt": examples[i].row["prompt"], "completion": reply.text})
     return gather(records)
 
@@ -274,7 +275,7 @@ def sync_gradients(params: Sequence[Tensor]) -> None:
 
 
 def train(cfg: Config, setup: Setup, device: torch.device) -> None:
-    run = common.Run(cfg)  # the run folder: logs, checkpoints and the progress bar
+    run = Run(cfg)  # the run folder: logs, checkpoints and the progress bar
     model = lm.load_model(cfg, setup.task, device)
     # With LoRA the model is frozen, and only its small added matrices are trained: models/lora.py.
     params = [p for p in model.parameters() if p.requires_grad]
@@ -336,7 +337,7 @@ def train(cfg: Config, setup: Setup, device: torch.device) -> None:
 
 
 def main(cfg: Config) -> None:
-    device = common.pick_device(cfg.device)
+    device = pick_device(cfg.device)
     init_distributed(device)
     setup = prepare(cfg)
     if cfg.mode == "train":
@@ -345,13 +346,13 @@ def main(cfg: Config) -> None:
 
     model = lm.load_trained(cfg, setup.task, device)
     if cfg.mode == "eval":
-        common.report_eval(cfg, *evaluate(cfg, setup, model))
+        report_eval(cfg, *evaluate(cfg, setup, model))
     elif cfg.mode == "sample":
-        examples = setup.held_out if common.answers_a_file(cfg) else setup.held_out[:4]
-        common.report_samples(cfg, sample(cfg, setup, model, examples))
+        examples = setup.held_out if answers_a_file(cfg) else setup.held_out[:4]
+        report_samples(cfg, sample(cfg, setup, model, examples))
     else:
         lm.save_model(cfg, model, "export")
 
 
 if __name__ == "__main__":
-    common.launch(main, Config)
+    launch(main, Config)

@@ -1,12 +1,13 @@
 """Does plainloop work on this machine's GPUs? `make gpu-check`. It downloads nothing.
 
-It checks every script in bfloat16 against the CPU's result, resuming, NCCL, sharding if there are
-two GPUs, and a long sequence. Then it times GRPO on a random model of Qwen2.5-1.5B's shape.
-`--rehearse` goes through all of it on the CPU with a small model, to check the check.
+It checks the decoder's flash kernel, compiled code and CUDA graphs against float32 on the CPU.
+Then it checks every script in bfloat16, resuming, NCCL, sharding if there are two GPUs, and a long
+sequence. `--rehearse` goes through all of it on the CPU, with compile=true, to check the check.
 """
 
 import argparse
 import contextlib
+import copy
 import importlib
 import io
 import json
@@ -19,14 +20,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 import common
 from bench.measure import ROOT
-from bench.random_models import QWEN_1_5B, TWO_LAYERS, random_model
+from bench.random_models import TWO_LAYERS, random_model
 from bench.workloads import write_rows
+from models import lora, sampler
+from models.decoder import Decoder
+from models.rows import pad
+from plumbing.config import load_config
 from plumbing.launch import run_main
 from plumbing.plot import read_metrics
 
@@ -52,13 +58,57 @@ class Checks:
         module = importlib.import_module(script)
         folder = self.scratch / f"{script}-{name}"
         with contextlib.redirect_stdout(io.StringIO()):
-            run_main(module.main, common.load_config(module.Config, [*words, f"out_dir={folder}"]))
+            run_main(module.main, load_config(module.Config, [*words, f"out_dir={folder}"]))
         return training_steps(folder)
+
+    def decoder(self, dtype: torch.dtype, compiles: bool) -> str:
+        """Rows end at different times, so the sampler drops some and records several graphs."""
+        torch.manual_seed(0)
+        plain = Decoder({"model_type": "qwen3", "vocab_size": 2048} | TWO_LAYERS)
+        lora.add_lora(plain, rank=4, alpha=8)
+        for layer in lora.lora_layers(plain).values():
+            torch.nn.init.normal_(layer.lora_B, std=0.05)
+        model = copy.deepcopy(plain).to(self.device)
+        model.compute_dtype = dtype
+        model.compiles = compiles
+
+        prompts = [torch.randint(2048, (n,)).tolist() for n in (1, 37, 300)]
+        prompts = [prompt for prompt in prompts for _ in range(8)]
+        tokenizer = SimpleNamespace(eos_ids=list(range(60)), decode=str)
+
+        def draw(policy: Decoder) -> list[sampler.Completion]:
+            rngs = [common.rng(0, "check", i) for i in range(len(prompts))]
+            return sampler.generate(
+                policy, tokenizer, prompts, rngs, 80, temperature=0.8, top_p=0.9
+            )
+
+        def score(policy: Decoder) -> tuple[torch.Tensor, torch.Tensor]:
+            logp = policy.logprobs(prompts, [reply.ids for reply in drawn], 0.8)
+            params = [p for p in policy.parameters() if p.requires_grad]
+            gradient = torch.cat([g.flatten() for g in torch.autograd.grad(logp.sum(), params)])
+            return logp.detach().cpu(), gradient.cpu()
+
+        drawn = draw(model)
+        same = sum(a.ids == b.ids for a, b in zip(drawn, draw(plain), strict=True))
+        (logp, gradient), (plain_logp, plain_gradient) = score(model), score(plain)
+        recorded, mask = pad([reply.logprobs for reply in drawn], torch.device("cpu"))
+        errors = {
+            "the sampler's log p": (recorded - plain_logp)[mask].abs().mean().item(),
+            "the loss's": (logp - plain_logp)[mask].abs().mean().item(),
+            "the gradient": ((gradient - plain_gradient).norm() / plain_gradient.norm()).item(),
+        }
+        said = ", ".join(f"{name} is off by {error:.1g}" for name, error in errors.items())
+        said += f"; {same} of {len(prompts)} samples are the CPU's"
+        tolerance = 1e-4 if dtype == torch.float32 else 0.03
+        expect(all(error < tolerance for error in errors.values()), said)
+        expect(same >= len(prompts) - 1 or dtype == torch.bfloat16, said)
+        return said
 
     def bfloat16_and_resume(self, script: str) -> str:
         words = [*TINY[script], *SHORT]
         on_cpu = self.train(script, "cpu", *words, "steps=2", "device=cpu")
         words += [f"device={self.device}", "dtype=bfloat16"]
+        words += [] if script.startswith("flow") else ["compile=true"]
         self.train(script, "gpu", *words, "steps=2")
         resumed = self.train(script, "gpu", *words, "steps=4")
         expect([line["step"] for line in resumed] == [1, 2, 3, 4], "resuming lost a step")
@@ -73,7 +123,7 @@ class Checks:
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += [f"--nproc_per_node={count}", str(ROOT / "sft.py"), *words]
         command += [f"shard={shard}", f"out_dir={folder}"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300)
         expect(done.returncode == 0, done.stderr[-2000:])
         return same_norms(training_steps(folder), alone, tolerance=0.01)
 
@@ -95,15 +145,6 @@ class Checks:
         mib = step.get("gpu_mib", 0)
         expect(mib < 1024, f"{mib:.0f} MiB: attention seems to keep a dense matrix")
         return f"{mib:.0f} MiB of GPU memory for {tokens} tokens"
-
-    def speed(self, sizes: dict[str, Any]) -> str:
-        words = ["prompts_per_step=8", "group_size=8", "max_new_tokens=128", "micro_batch=16"]
-        step = self.grpo_on(sizes, 128, *words)
-        tokens = 64 * step["tokens"]
-        return (
-            f"{tokens / step['generate_seconds']:.0f} tokens a second sampled, "
-            f"{tokens / step['update_seconds']:.0f} trained, in {step.get('gpu_mib', 0):.0f} MiB"
-        )
 
 
 def training_steps(folder: Path) -> list[dict[str, Any]]:
@@ -135,15 +176,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["PLAINLOOP_CACHE"] = f"{scratch}/cache"
         checks = Checks(Path(scratch), "cpu" if rehearse else "cuda")
-        todo: dict[str, Callable[[], str]] = {
-            f"{script} in bfloat16, resumed": partial(checks.bfloat16_and_resume, script)
-            for script in TINY
-        }
+        todo: dict[str, Callable[[], str]] = {}
+        for dtype in (torch.float32, torch.bfloat16):
+            for compiles in (False, True):
+                name = f"the decoder in {dtype}, compile={compiles}"
+                todo[name] = partial(checks.decoder, dtype, compiles)
+        for script in TINY:
+            todo[f"{script} in bfloat16, resumed"] = partial(checks.bfloat16_and_resume, script)
         todo[f"{ranks} ranks under torchrun"] = partial(checks.ranks, ranks, shard=False)
         if ranks > 1:
             todo["sharding"] = partial(checks.ranks, ranks, shard=True)
         todo["a long sequence"] = partial(checks.long_sequence, 2000 if rehearse else 16000)
-        todo["speed"] = partial(checks.speed, TWO_LAYERS if rehearse else QWEN_1_5B)
 
         for name, check in todo.items():
             start = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from models.transformer import Transformer
+from models.decoder import Decoder
 from plumbing import storage
 
 TWO_LAYERS = {
@@ -38,7 +38,7 @@ def random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype = torch
     config: dict[str, Any] = {"model_type": "llama", "vocab_size": 2048}
     config |= {"max_position_embeddings": 32768} | sizes
     with torch.device("meta"):
-        shapes = {name: p.shape for name, p in Transformer(config).named_parameters()}
+        shapes = {name: p.shape for name, p in Decoder(config).named_parameters()}
     torch.manual_seed(0)
     weights = {}
     for name, shape in shapes.items():
@@ -49,10 +49,15 @@ def random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype = torch
     # Ids 0 to 255 are bytes, and all the others are made-up words. One of them is the end.
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     vocabulary |= {f"word{i}": i for i in range(256, config["vocab_size"])}
+    exactly = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     tokenizer = {
         "version": "1.0",
+        "added_tokens": [{"id": 256, "content": "word256", "special": True} | exactly],
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
     }
     storage.write_json(folder / "tokenizer.json", tokenizer)
-    storage.write_json(folder / "config.json", config | {"eos_token_id": 256})
+    about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "word256"}
+    storage.write_json(folder / "tokenizer_config.json", about | {"pad_token": "word257"})
+    config |= {"eos_token_id": 256, "architectures": ["LlamaForCausalLM"]}
+    storage.write_json(folder / "config.json", config)
     return sum(shape.numel() for shape in shapes.values())

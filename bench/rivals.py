@@ -20,7 +20,8 @@ import grpo
 from bench.experiments import FOLDER, folder_of, python
 from bench.workloads import write_rows
 from models import lm
-from models.prefix import LM, pad, prefill
+from models.decoder import LM
+from plumbing.config import load_config
 from tasks.kit import clips
 
 CPU = torch.device("cpu")
@@ -34,12 +35,10 @@ def next_token_logp(model: LM, prompts: list[list[int]], start: list[int]) -> Te
     parts = []
     for batch in common.batches(prompts, 50):
         if start:
-            ids, mask = pad(batch, CPU)
-            owners = torch.zeros(len(batch), dtype=torch.long)
-            hidden = model.fan_out(pad([start], CPU), owners, (ids, mask))
-            last = hidden[torch.arange(len(batch)), mask.sum(dim=1)]
+            hidden = model.read([start] * len(batch), [[*prompt, 0] for prompt in batch])
+            last = hidden[torch.tensor([len(prompt) + 1 for prompt in batch]).cumsum(dim=0) - 1]
         else:
-            last, _ = prefill(model, batch)
+            last = model.read(batch, [[0]] * len(batch))
         parts.append(model.head(last).log_softmax(dim=-1))
     return torch.cat(parts)
 
@@ -47,7 +46,7 @@ def next_token_logp(model: LM, prompts: list[list[int]], start: list[int]) -> Te
 @torch.no_grad()
 def trec(folder: Path) -> dict[str, list[float]]:
     data = [f"data={folder}/trec_train.jsonl", f"eval_data={folder}/trec_test.jsonl"]
-    cfg = common.load_config(grpo.Config, ["grpo_trec", *data, f"out_dir={FOLDER}/unused"])
+    cfg = load_config(grpo.Config, ["grpo_trec", *data, f"out_dir={FOLDER}/unused"])
     setup = grpo.prepare(cfg)
     encode = setup.tokenizer.encode
     prompts = [problem.prompt for problem in setup.held_out]
@@ -94,7 +93,7 @@ def speech(recordings: Path) -> dict[str, Any]:
     for seed in SEEDS:
         run = str(folder_of("speech, DPO", seed))
         words = [run, "mode=sample", f"task_args={{recordings: {recordings}}}"]
-        cfg = common.load_config(flow_dpo.Config, words)
+        cfg = load_config(flow_dpo.Config, words)
         setup = clips.prepare(cfg)
         task = setup.task
         base = clips.load_model(cfg, setup, CPU)

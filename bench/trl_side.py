@@ -30,7 +30,8 @@ def now() -> float:
 
 
 class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, takes_turns: bool = True) -> None:
+        self.takes_turns = takes_turns
         self.steps: list[Any] = []
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +39,8 @@ class Stopwatch(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.steps[-1]["step_seconds"] = now() - self.steps[-1]["began"]
-        end_turn()
+        if self.takes_turns:
+            end_turn()
 
     def watch(self, owner: Any, method: str, key: str, only_without_grad: bool = False) -> None:
         inner = getattr(owner, method)

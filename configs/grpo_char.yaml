@@ -12,7 +12,5 @@ max_new_tokens: 24
 optimizer: adamw    # or soap, with lr=1e-3
 lr: 3e-4
 beta: 1e-4
-micro_batch: 64
-sample_batch: 256
 
 eval_every: 20

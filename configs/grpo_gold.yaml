@@ -14,7 +14,5 @@ prompts_per_step: 8
 group_size: 8
 max_new_tokens: 48
 lr: 3e-3
-micro_batch: 64
-sample_batch: 256
 
 eval_every: 30

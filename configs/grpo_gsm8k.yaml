@@ -18,7 +18,6 @@ lr_warmup: 10
 lr_decay: cosine
 beta: 0
 clip_high: 0.28
-micro_batch: 8
 
 eval_every: 50
 save_every: 25

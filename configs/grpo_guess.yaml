@@ -10,8 +10,6 @@ prompts_per_step: 16
 group_size: 8
 lr: 1e-3
 lr_decay: linear
-micro_batch: 128
-sample_batch: 128
 
 eval_temperature: 0
 eval_every: 100

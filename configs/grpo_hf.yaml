@@ -13,7 +13,6 @@ group_size: 8
 max_new_tokens: 16
 lr: 2e-4
 beta: 0
-micro_batch: 8
 
 eval_every: 15
 eval_samples: 4

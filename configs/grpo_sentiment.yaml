@@ -12,7 +12,6 @@ prompts_per_step: 6
 group_size: 4
 beta: 0.1
 lr: 1e-3
-micro_batch: 24
 
 eval_every: 10
 eval_size: 32

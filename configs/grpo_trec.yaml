@@ -24,8 +24,6 @@ scale: none
 lr: 3e-4
 lr_warmup: 10
 lr_decay: linear
-micro_batch: 256
-sample_batch: 256
 
 eval_temperature: 0
 eval_every: 110

@@ -13,7 +13,6 @@ beta: 0.1
 lr: 1e-4
 lr_warmup: 5
 lr_decay: cosine
-micro_batch: 2
 
 eval_every: 25
 save_every: 25

@@ -10,14 +10,12 @@ warm_steps: 500
 pool_size: 32
 max_new_tokens: 48
 quality_gate: 0.5
-sample_batch: 512
 
 steps: 240
 pairs_per_step: 16
 beta: 0.1
 nll_weight: 5
 lr: 3e-4
-micro_batch: 16
 
 eval_every: 60
 show_every: 50

@@ -28,7 +28,6 @@ lr: 3e-3
 baseline: moving
 entropy_weight: 0.2
 entropy_steps: 600
-micro_batch: 1024
 
 eval_every: 50
 eval_size: 500

@@ -24,7 +24,6 @@ group_size: 4
 lr: 1e-3
 baseline: leave_one_out
 entropy_weight: 0.05
-micro_batch: 32
 
 eval_every: 5
 eval_size: 16

@@ -10,7 +10,6 @@ rows_per_step: 32
 lr: 5e-3
 lr_warmup: 20
 lr_decay: cosine
-micro_batch: 32
 
 eval_every: 100
 save_every: 100

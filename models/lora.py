@@ -29,8 +29,7 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -168,7 +167,7 @@ def last_part(name: str) -> str:
 
 
 # --------------------------------------------------------------------------------------------------
-# During training: dropout, the reference, and faster sampling
+# During training: dropout, the reference, and sampling
 
 
 def set_dropout(model: nn.Module, p: float, seed: int = 0) -> None:
@@ -225,34 +224,12 @@ def frozen_parts(model: nn.Module) -> list[nn.Module]:
     return parts
 
 
-MERGE_LIMIT = 1 << 30  # the most bytes that `merged` spends on second copies of weights
-
-
-@contextmanager
-def merged(model: nn.Module) -> Iterator[None]:
-    """Sample inside `with merged(model):`. A layer then costs one matrix product instead of three.
-
-    For the while, each adapted layer is a plain one with the merged weight. This does nothing to a
-    large model, which has no memory for the copies, or in bfloat16, which would round B A away.
-    """
-    layers = lora_layers(model)
-    originals = {name: layer.weight for name, layer in layers.items()}
-    is_small = sum(weight.nbytes for weight in originals.values()) <= MERGE_LIMIT
-    is_float32 = all(weight.dtype == torch.float32 for weight in originals.values())
-    if not (is_small and is_float32):
-        yield
-        return
-
-    try:
-        for name, layer in layers.items():
-            layer.base.weight = nn.Parameter(layer.merged_weight().detach(), requires_grad=False)
-            model.set_submodule(name, layer.base)
-        yield
-    finally:
-        # Put the very same tensors back. Subtracting B A again would leave rounding errors in W.
-        for name, layer in layers.items():
-            layer.base.weight = originals[name]
-            model.set_submodule(name, layer)
+def factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """A^T and B^T, with the dropout and the scale in them. A plain layer has those of rank 0."""
+    if isinstance(layer, LoRA):
+        return layer.masked_a().T, layer.lora_B.T * (layer.alpha / layer.rank)
+    outputs, inputs = layer.weight.shape
+    return layer.weight.new_empty(inputs, 0), layer.weight.new_empty(0, outputs)
 
 
 # --------------------------------------------------------------------------------------------------

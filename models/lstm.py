@@ -11,12 +11,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.prefix import LM
+from models.padded import Padded
 
 State = tuple[Tensor, Tensor]  # h and c, (layers, B, D) each
 
 
-class LSTM(LM):
+class LSTM(Padded):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         self.config = config
@@ -28,22 +28,20 @@ class LSTM(LM):
         self.out_proj = nn.Linear(width, width)
         self.lm_head = nn.Linear(width, self.vocab_size)
 
-    def forward(
-        self, ids: Tensor, mask: Tensor | None = None, state: State | None = None
-    ) -> tuple[Tensor, State]:
-        x = self.embed_tokens(ids)  # (B, T, D / 2)
-        if mask is not None:
-            # The LSTM has no biases, so a zero input leaves a zero state at zero. That is all it
-            # takes to ignore the padding left of a prompt.
-            x = x * mask[..., None]
-        return self.lstm(x, state)
+    def read_whole(self, ids: Tensor) -> Tensor:
+        hidden, _ = self.lstm(self.embed_tokens(ids))
+        return hidden
 
-    def select(self, state: State, rows: Tensor, room: int = 0) -> State:
+    def read_on(self, ids: Tensor, mask: Tensor, state: State | None) -> tuple[Tensor, State]:
+        # The LSTM has no biases, so a zero input leaves a zero state at zero. That is all it takes
+        # to ignore the padding left of a prompt.
+        x = self.embed_tokens(ids) * mask[:, -ids.size(1) :, None]  # (B, T, D / 2)
+        hidden, state = self.lstm(x, state)
+        return hidden[:, -1], state
+
+    def select(self, state: State, rows: Tensor) -> State:
         h, c = state
         return h.index_select(1, rows), c.index_select(1, rows)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(F.gelu(self.out_proj(hidden)))
-
-    def cache_bytes_a_token(self) -> int:
-        return 0

@@ -88,6 +88,7 @@ class StableAudio3(Pipeline):
     """Stable Audio 3, for sounds and music. Its time runs as ours does, and "no prompt" is ""."""
 
     LOG_SNR_RANGE = (-6.2, 2.0)  # the pipeline spaces its times evenly in log(signal / noise)
+    MOST_TOKENS = 256  # of a prompt
 
     def __init__(self, pipe: Any, seconds: float) -> None:
         super().__init__(pipe)
@@ -105,7 +106,12 @@ class StableAudio3(Pipeline):
         """The text with the duration as one more token, the duration alone, and the text's mask."""
         pipe = self.pipe()
         device = self.transformer.device
-        text, mask = pipe.encode_prompt(prompts, device, 1)
+        # pipe.encode_prompt does the same, but fails on a GPU for a prompt that fills the length.
+        length = min(pipe.tokenizer.model_max_length, self.MOST_TOKENS)
+        options = {"padding": "max_length", "max_length": length, "truncation": True}
+        tokens = pipe.tokenizer(prompts, return_tensors="pt", **options).to(device)
+        mask = tokens.attention_mask
+        text = pipe.text_encoder.eval()(tokens.input_ids, attention_mask=mask)[0]
         duration = pipe.encode_duration(self.seconds, device, 1, len(prompts))
         text, mask = pipe.prepare_cross_attention(text, mask, duration)
         return text, duration, mask

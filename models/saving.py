@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from models import hf, lora, sharding
-from models.prefix import LM
-from models.wrapper import Wrapper
+from models.decoder import LM
+from models.transformers_lm import TransformersLM
 from plumbing import split_tensors, storage
 from plumbing.messages import read_json
 
@@ -24,9 +24,10 @@ def write_adapter(model: LM, folder: Path, base: str) -> None:
 
 def write_weights(model: LM, folder: Path, dtype: str) -> None:
     """All the weights, with any adapter merged in, and config.json."""
-    if isinstance(model, Wrapper):
+    if isinstance(model, TransformersLM):
         # transformers renames and fuses some weights as it reads them, so it must write them too.
-        weights = cast(lora.merged_weights(model.hf), dtype, model.always_float32())
+        always_float32 = getattr(model.hf, "_keep_in_fp32_modules_strict", None) or ()
+        weights = cast(lora.merged_weights(model.hf), dtype, tuple(always_float32))
         model.hf.save_pretrained(folder, state_dict=weights)
         config = read_json(folder / "config.json")
     elif sharding.is_sharded(model):

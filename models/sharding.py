@@ -20,7 +20,6 @@ import ctypes
 import functools
 import importlib
 import platform
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,7 +29,7 @@ import torch
 import torch.distributed as dist
 
 from models import hf, lora
-from models.transformer import Transformer
+from models.decoder import Decoder
 from plumbing import split_tensors
 from plumbing.messages import UserError
 from plumbing.ranks import gather
@@ -57,8 +56,6 @@ def refuse_unsupported(lora_rank: int, adapter: str, optimizer: str, not_our_dec
         raise UserError(
             f"shard=true works with Llama, Qwen2 and Qwen3, but this model has {not_our_decoder}"
         )
-    if torch.__version__ < "2.8":  # a TorchVersion, which compares as a version and not as text
-        raise UserError(f"shard=true needs torch 2.8 or later, not {torch.__version__}")
 
 
 def has_peers() -> bool:
@@ -84,9 +81,6 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     # Weights travel in the dtype of the products, and gradients are summed in float32.
     precision = fsdp.MixedPrecisionPolicy(products, torch.float32, cast_forward_inputs=False)
-    # FSDP2 warns that a block's keys and values are views, which are unsafe to change in place.
-    # Only the sampler changes them, and it has no backward pass.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     for unit in units(model):
         fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision)
         # Each rank has divided its loss by the global count, so we want the sum and not the mean.
@@ -94,7 +88,13 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
         unit.set_force_sum_reduction_for_comms(True)
     fsdp.register_fsdp_forward_method(model, "logprobs")
     model.each_pass = functools.partial(each_pass, model)
+    model.recordable = False  # its hooks wait on other streams
     model.to_empty(device=device)
+
+    # FSDP takes the first unit that runs for the root, and the sampler would begin with a block.
+    with torch.no_grad():
+        model.logprobs([[0]], [[0]])
+    model.reshard()
 
 
 @torch.no_grad()
@@ -117,9 +117,10 @@ def frozen_copy(model: Any) -> Any:
     if not is_sharded(model):
         return lora.frozen_copy(model)
     with torch.device("meta"):
-        twin = Transformer(model.config)
+        twin = Decoder(model.config)
     # It takes no steps, so it can be stored in the dtype that its weights would travel in.
     twin.compute_dtype = model.compute_dtype
+    twin.compiles = model.compiles
     twin.to(model.compute_dtype).requires_grad_(False)
     split(twin, model.device, model.compute_dtype)
     for own, original in zip(twin.parameters(), model.parameters(), strict=True):

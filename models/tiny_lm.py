@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from models import warm_start
+from models.decoder import LM, Decoder
 from models.lstm import LSTM
 from models.origin import OriginConfig
-from models.prefix import LM, pad, token_logprobs
+from models.rows import pad
 from models.tokenizer import CharTokenizer
-from models.transformer import Transformer
 from plumbing import storage
 from plumbing.messages import UserError
 from plumbing.settings import Count, Positive, Whole
@@ -56,28 +56,27 @@ def build(config: dict[str, Any]) -> LM:
     """One of our own networks with random weights, from the contents of a config.json."""
     if config["model_type"] == "char_lstm":
         return LSTM(config)
-    return Transformer(config)
+    return Decoder(config)
 
 
 def imitation_loss(model: LM, tokenizer: CharTokenizer, demonstrations: list[Any]) -> Tensor:
     """The mean of -log p over the tokens that the model itself should write."""
-    rows = []
+    prompts = []
+    replies = []
     taught = []
-    for pieces in demonstrations:
-        row: list[int] = []
+    for prompt, *pieces in demonstrations:
+        reply: list[int] = []
         is_written: list[bool] = []
-        # The pieces alternate: one is given (the prompt, a tool's output), and the next is written.
+        # The pieces alternate: one is written by the model, and the next is a tool's output.
         for n, piece in enumerate(pieces):
             piece_ids = tokenizer.encode(piece)
-            row += piece_ids
-            is_written += [n % 2 == 1] * len(piece_ids)
-        rows.append(row + tokenizer.eos_ids)
+            reply += piece_ids
+            is_written += [n % 2 == 0] * len(piece_ids)
+        prompts.append(tokenizer.encode(prompt) or tokenizer.eos_ids)
+        replies.append(reply + tokenizer.eos_ids)
         taught.append(is_written + [True])
-
-    ids, mask = pad(rows, model.device)  # (B, T)
-    scored = pad(taught, model.device)[0][:, 1:]
-    hidden, _ = model(ids[:, :-1], mask[:, 1:])  # position t predicts token t + 1
-    return -token_logprobs(model, hidden[scored], ids[:, 1:][scored]).mean()
+    mask, _ = pad(taught, model.device)
+    return -model.logprobs(prompts, replies)[mask].mean()
 
 
 def tiny_model(cfg: TinyConfig, task: Any) -> Path:
@@ -118,6 +117,6 @@ def tiny_model(cfg: TinyConfig, task: Any) -> Path:
         "lr": cfg.warm_lr,
         "task_args": cfg.task_args,
     }
-    network = Transformer if cfg.model == "transformer" else LSTM
+    network = Decoder if cfg.model == "transformer" else LSTM
     sources = [inspect.getfile(part) for part in (task, network, CharTokenizer)]
     return warm_start.cached(settings | config, sources, make)

@@ -1,8 +1,8 @@
 """Sampling on vLLM servers, for grpo.py under LoRA. A reader can skip this file.
 
 The servers hold the base model. Before each rollout we save the adapter and have every server load
-it. Only token ids cross the wire, so the server's tokenizer plays no part. docs/vllm.md says how to
-start one.
+it. Only token ids cross the wire, so the server's tokenizer plays no part. docs/scale.md says how
+to start one.
 
 A server's kernels round differently from ours, so it samples from a slightly different policy than
 the one that we train. `importance_weights` corrects the loss for that.
@@ -24,15 +24,18 @@ import torch
 from torch import Tensor
 
 from models import lora
-from models.prefix import LM, completion_logprobs
+from models.decoder import LM
+from models.sampler import Completion, completion
 from models.tokenizer import Tokenizer
 from plumbing.messages import UserError
 from plumbing.ranks import gather, rank
 
 LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
 LARGEST_GAP = 0.25  # nats a token. Rounding gives far less; another model gives more
+SMALLEST_SKEW = 0.02  # a gap under this is no evidence of anything
 CHECKED_TOKENS = 64  # of each server's replies, in every batch
 CHECKED_ROWS = 8
+MOST_REQUESTS = 256  # open at once, from each rank
 
 # The servers are on the user's own network, so a proxy for the web must not get in between.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -71,7 +74,6 @@ class Servers:
         self.cfg = cfg
         self.urls = [url.rstrip("/").removesuffix("/v1") for url in cfg.vllm_urls]
         self.adapter = ""  # the name under which the servers have our weights, while they do
-        self.gaps: list[float] = []  # |our log p - a server's|, for the latest rollout's checks
         for url in self.urls:
             if not url.startswith(("http://", "https://")):
                 raise UserError(f"vllm_urls: write {url} as http://HOST:PORT")
@@ -85,7 +87,7 @@ class Servers:
                 return response.read()
         except urllib.error.HTTPError as error:
             said = " ".join(error.read().decode(errors="replace").split())[:300]
-            problem = f"answered {path} with {error.code}: {said}. See docs/vllm.md for its flags"
+            problem = f"answered {path} with {error.code}: {said}. See docs/scale.md for its flags"
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             problem = f"cannot be reached: {reason}"
@@ -98,7 +100,6 @@ class Servers:
         """Inside this, every server has the model's present adapter. Every rank must enter it."""
         # The name is always new: under a name that it knows, vLLM keeps the old weights in silence.
         self.adapter = gather([f"plainloop-{uuid.uuid4().hex}"])[0]
-        self.gaps = []
         folder = self.cfg.folder.absolute() / f".{self.adapter}"
         try:
             problems = []
@@ -137,7 +138,7 @@ class Servers:
         rngs: Sequence[np.random.Generator],
         max_new_tokens: int,
         temperature: float,
-    ) -> list[Reply]:
+    ) -> list[Completion]:
         """One request for each row, all at once: the server does the batching."""
         # Neighbouring rows go to one server, which can then reuse the prompt of a group.
         shares = [i * len(self.urls) // len(prompts) for i in range(len(prompts))]
@@ -158,19 +159,20 @@ class Servers:
         bodies = []
         for prompt, rng in zip(prompts, rngs, strict=True):
             bodies.append(options | {"prompt": list(prompt), "seed": int(rng.integers(2**62))})
-        with ThreadPoolExecutor(len(prompts)) as pool:
+        with ThreadPoolExecutor(MOST_REQUESTS) as pool:
             replies = list(pool.map(self.complete, urls, bodies))
 
         for url in self.urls:
             rows = [i for i in range(len(urls)) if urls[i] == url]
             own = [(prompts[i], replies[i]) for i in rows]
-            self.gaps += checked_gaps(url, model, own, temperature)
-        return replies
+            check_server(url, model, own, temperature)
 
-    def metrics(self) -> dict[str, float]:
-        """Every rank must call this."""
-        gaps = gather(self.gaps)
-        return {"logprob_gap": float(np.mean(gaps))} if gaps else {}
+        completions = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            # A server reports no entropy. The mean of -log p over its tokens estimates that.
+            surprises = [-logp for logp in reply.logprobs]
+            completions.append(completion(tokenizer, prompt, *reply, surprises))
+        return completions
 
     def complete(self, url: str, body: dict[str, Any]) -> Reply:
         answer = self.request(url, "/v1/completions", body)
@@ -184,22 +186,32 @@ class Servers:
 
 
 @torch.no_grad()
-def checked_gaps(
+def check_server(
     url: str, model: LM, rows: list[tuple[Sequence[int], Reply]], temperature: float
-) -> list[float]:
+) -> None:
     """Score a few of a server's tokens ourselves, so that a wrong model is never trained on."""
     advice = "Does it serve the same base model, with --logprobs-mode processed_logprobs?"
     if not all(0 <= token < model.vocab_size for _, reply in rows for token in reply.ids):
         raise UserError(f"vllm_urls: {url} returned a token that this model lacks. {advice}")
-    gaps: list[float] = []
-    for prompt, reply in rows[:CHECKED_ROWS]:
-        ids = reply.ids[: CHECKED_TOKENS - len(gaps)]
-        if ids:
-            ours = completion_logprobs(model, [prompt], [ids], temperature or 1.0)[0].tolist()
-            gaps += [abs(ours[t] - reply.logprobs[t]) for t in range(len(ids))]
-    if gaps and not np.mean(gaps) <= LARGEST_GAP:
+
+    def gap_at(temperature: float) -> float:
+        gaps: list[float] = []
+        for prompt, reply in rows[:CHECKED_ROWS]:
+            if ids := reply.ids[: CHECKED_TOKENS - len(gaps)]:
+                ours = model.logprobs([prompt], [ids], temperature)[0].tolist()
+                gaps += [abs(ours[t] - reply.logprobs[t]) for t in range(len(ids))]
+        return sum(gaps) / max(len(gaps), 1)
+
+    gap = gap_at(temperature or 1)
+    if not gap <= LARGEST_GAP:
         raise UserError(
-            f"vllm_urls: the log-probabilities of {url} differ from ours by {np.mean(gaps):.2f} a "
-            f"token. {advice}"
+            f"vllm_urls: the log-probabilities of {url} differ from ours by {gap:.2f} a token. "
+            + advice
         )
-    return gaps
+    # By default vLLM reports log p from before the temperature. That gap is small enough to pass
+    # for rounding, but it would skew every importance weight. Ours at temperature 1 then fit it.
+    if temperature not in (0, 1) and gap > SMALLEST_SKEW and gap_at(1) < gap / 2:
+        raise UserError(
+            f"vllm_urls: {url} reports log-probabilities without the temperature. "
+            "Start it with --logprobs-mode processed_logprobs"
+        )

@@ -10,8 +10,8 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from helpers import SMOL, randomise  # noqa: E402
 
-import common  # noqa: E402
 from models import hf  # noqa: E402
+from plumbing.messages import UserError  # noqa: E402
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -67,7 +67,7 @@ def seeded():
 def downloaded(name):
     try:
         return hf.find(name, weights=True)
-    except common.UserError as error:
+    except UserError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a download: {error}")
 
 

@@ -13,13 +13,18 @@ import pytest
 import torch
 
 import common
+from models import sampler
+from models.decoder import LM
 from plumbing import plugins
+from plumbing.config import load_config
 from plumbing.launch import run_main
+from plumbing.messages import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ["sft", "grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
 REWARDED = SCRIPTS[1:]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOGPROBS = LM.logprobs  # a test may patch it
 CPU = torch.device("cpu")
 VARIED = f"rewards={{{ROOT}/tests/rewards.py:varied: 1}}"
 SMALL = {
@@ -52,7 +57,7 @@ def arguments(script, out_dir, *overrides):
 
 def call(script, *argv):
     module = importlib.import_module(script)
-    cfg = common.load_config(module.Config, list(map(str, argv)))
+    cfg = load_config(module.Config, list(map(str, argv)))
     try:
         run_main(module.main, cfg)
     finally:
@@ -66,7 +71,7 @@ def run(script, out_dir, *overrides):
 
 def refusal(function, *args):
     """The message of the UserError that the call must raise."""
-    with pytest.raises(common.UserError) as caught:
+    with pytest.raises(UserError) as caught:
         function(*args)
     message = str(caught.value)
     del caught
@@ -134,6 +139,20 @@ def gradients(monkeypatch, script, *argv):
     return seen
 
 
+def replay(monkeypatch, reply_to, sampled=None):
+    """Make the sampler write reply_to(row number, prompt), with the model's own log p."""
+
+    def generate(model, tokenizer, prompts, *_, temperature, **options):
+        ids = [reply_to(n, prompt) for n, prompt in enumerate(prompts)]
+        rows = zip(prompts, ids, LOGPROBS(model, prompts, ids, temperature).tolist(), strict=True)
+        completions = [sampler.completion(tokenizer, *row, row[2]) for row in rows]
+        for completion in completions:
+            completion.sampled = sampled or completion.sampled
+        return completions
+
+    monkeypatch.setattr(sampler, "generate", generate)
+
+
 def assert_same_gradient(a, b, tolerance=1e-4):
     assert a.keys() == b.keys()
     a, b = (torch.cat([grads[name].flatten() for name in sorted(grads)]) for grads in (a, b))
@@ -148,6 +167,12 @@ def randomise(model, std=0.1, only=""):
             if only in name:
                 p.add_(std * torch.randn(p.shape, generator=generator))
     return model
+
+
+def logits_of(model, ids):
+    """After each token of `ids` (1, T), as transformers gives them: (T, V)."""
+    first, *rest = ids[0].tolist()
+    return model.head(model.read([[first]], [[*rest, 0]]))
 
 
 def trl_templates():

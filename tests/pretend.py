@@ -12,7 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-import common
+from models import rows
+from plumbing import ranks
 
 CPU = torch.device("cpu")
 FOLLOW_THE_FIRST = {"copy_", "view_as", "expand_as"}
@@ -101,14 +102,23 @@ class Pretend(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def pretend(kind):
+def pretend(kind, capability=(7, 5)):
+    """By default the GPU is a T4, which has neither FlashAttention nor bfloat16."""
     device = torch.device(kind, 0)
     autocast = torch.autocast
     with (
-        mock.patch.object(common, "pick_device", lambda _: device),
+        mock.patch.object(ranks, "available_devices", lambda: [kind, "cpu"]),
+        mock.patch("torch.cuda.device_count", lambda: 1),
+        mock.patch("torch.cuda.get_device_capability", lambda _: capability),
+        mock.patch("torch.cuda.get_device_properties", lambda _: mock.Mock(total_memory=15 << 30)),
+        mock.patch("torch.cuda.memory_allocated", lambda _: 0),
+        mock.patch("torch.compile", lambda function: function),
         mock.patch("torch.cuda.set_device"),
-        mock.patch("torch.cuda.is_bf16_supported", lambda **_: True),
+        mock.patch("torch.cuda.is_bf16_supported", lambda **_: capability >= (8, 0)),
         mock.patch("torch.autocast", lambda _, *args, **keys: autocast("cpu", *args, **keys)),
         Pretend(device),
     ):
-        yield
+        try:
+            yield
+        finally:
+            rows.compiled.cache_clear()

@@ -6,12 +6,13 @@ import re
 import pytest
 from helpers import VARIED, refusal, trl_templates, with_template, write_rows
 
-import common
 import grpo
 import lm_dpo
 import sft
+from models import sampler
 from models.chat_template import compile_template
 from models.tokenizer import HFTokenizer
+from plumbing.config import load_config
 from tasks.kit.guards import marked
 
 WEATHER = {
@@ -53,9 +54,7 @@ def prepared(tmp_path, request):
         (tmp_path / "config.yaml").write_text("task: lookup\neval_every: 0\nrewards: {}")
         if script is grpo and not any(word.startswith("rewards") for word in words):
             words += ("rewards={answer: 1}",)
-        return script.prepare(
-            common.load_config(script.Config, [f"{tmp_path}/config.yaml", *words])
-        )
+        return script.prepare(load_config(script.Config, [f"{tmp_path}/config.yaml", *words]))
 
     return prepare
 
@@ -119,7 +118,7 @@ def test_sft_teaches_every_reply_with_its_end_token_and_nothing_else(
     messages = [said("system", "Say Yes."), *CHAT, said("assistant", "Yes.")]
     data = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
     words = [f"model={tmp_path / template}", f"data={data}", "eval_every=0"]
-    setup = sft.prepare(common.load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
+    setup = sft.prepare(load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
     [example] = setup.train
     assert example.ids == theirs.apply_chat_template(messages, return_dict=False)
     shown = marked(setup.tokenizer, example.ids, example.taught)
@@ -286,7 +285,7 @@ def test_the_templates_end_of_turn_stops_sampling_and_rewards_see_special_tags(s
         path.write_text(json.dumps(json.loads(path.read_text()) | change))
     tokenizer = HFTokenizer(folder)
     ids = tokenizer.encode("<filename>a<|im_end|>more")
-    reply = common.as_completion(tokenizer, ids, [0.0] * len(ids))
+    reply = sampler.completion(tokenizer, [], ids, [0.0] * len(ids), [0.0] * len(ids))
     assert (reply.text, reply.finished) == ("<filename>a", True)
 
 

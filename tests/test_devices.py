@@ -1,15 +1,16 @@
 """Every script on a pretend GPU. This finds a tensor on the wrong device, and nothing else."""
 
+import importlib
 import re
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, arguments, call, finish, logged, run, write_rows
+from helpers import ROOT, SCRIPTS, arguments, call, logged, refusal, run, write_rows
 from pretend import pretend
 
-import common
 from plumbing import plugins
+from plumbing.config import load_config
 from plumbing.launch import run_main
 
 pytestmark = pytest.mark.slow
@@ -25,8 +26,8 @@ def on_device(kind, script, tmp_path, *words):
     """Train, resume and use every mode. The run on the CPU also makes the warm start."""
     run(script, tmp_path / "cpu", "steps=2", *words)
     with pretend(kind):
-        run(script, tmp_path / "run", "steps=1", *words)
-        run(script, tmp_path / "run", "steps=2", *words)
+        run(script, tmp_path / "run", "steps=1", f"device={kind}", *words)
+        run(script, tmp_path / "run", "steps=2", f"device={kind}", *words)
         for mode in ("eval", "sample", "export"):
             call(script, tmp_path / "run", f"mode={mode}")
     return [logged(tmp_path / name, "grad_norm")[0] for name in ("run", "cpu")]
@@ -54,13 +55,17 @@ def test_options_in_bfloat16(script, words, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "sliding"])
-def test_checkpoints_and_long_rows(name, checkpoint, tmp_path, monkeypatch):
-    from models import long_rows, passes, prefix, transformer
-
-    for module in (long_rows, passes, prefix, transformer):
-        monkeypatch.setattr(module, "LONG", 8, raising=False)
+def test_a_t4_trains_a_checkpoint_in_float32_on_either_path(name, checkpoint, tmp_path):
     words = [f"model={checkpoint(name)}", "task=sums", "lora_rank=2", "beta=0.1", "warm_steps=null"]
-    assert on_device("cuda", "grpo", tmp_path, *words, "max_new_tokens=12")[0] > 0
+    ours, expected = on_device("cuda", "grpo", tmp_path, *words, "max_new_tokens=12")
+    assert ours == pytest.approx(expected, rel=1e-4) and ours > 0
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    with pretend("cuda", capability=(7, 0)):
+        assert "no kernels for the Tesla V100" in refusal(run, "sft", tmp_path, "device=cuda")
 
 
 MOVES = [
@@ -76,12 +81,15 @@ def test_taking_away_any_move_to_the_device_is_noticed(script, span, data, tmp_p
     source = (ROOT / f"{script}.py").read_text()
     (tmp_path / "mutant.py").write_text(source[: span[0]] + source[span[1] :])
     mutant = plugins.load_file(str(tmp_path / "mutant.py"), "script")
-    cfg = common.load_config(mutant.Config, arguments(script, tmp_path / "run", data))
+    cfg = load_config(mutant.Config, arguments(script, tmp_path / "run", data, "device=cuda"))
     with pretend("cuda"), pytest.raises(RuntimeError, match="device mismatch"):
         run_main(mutant.main, cfg)
     plugins.forget()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_the_gpu_check_says_why_it_skips():
-    assert "skipped: " in finish([sys.executable, "-m", "bench.gpu_check"], cwd=ROOT).stdout
+@pytest.mark.parametrize("name", ["gpu_check", "gpu_bench"])
+def test_what_needs_a_gpu_says_why_it_skips(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name])
+    importlib.import_module(f"bench.{name}").main()
+    assert "skipped: " in capsys.readouterr().out

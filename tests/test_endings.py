@@ -24,9 +24,10 @@ from helpers import (
 )
 from test_rewards import reward_key
 
-import common
 import grpo
+from models import sampler
 from plumbing import storage
+from plumbing.launch import launch
 
 pytestmark = pytest.mark.slow
 
@@ -85,13 +86,13 @@ def test_a_half_applied_update_is_never_saved(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "key"),
-    [(common, "generate_batch", "sample_batch"), (grpo, "completion_logprobs", "micro_tokens")],
+    [(sampler, "decode", "sample_batch"), (grpo, "grpo_loss", "micro_tokens")],
 )
 def test_running_out_of_memory_on_a_cpu_names_the_key(owner, name, key, tmp_path, monkeypatch):
-    monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     monkeypatch.setattr(sys, "argv", ["grpo.py", *arguments("grpo", tmp_path)])
     with pytest.raises(SystemExit, match=f"^error: out of memory. Lower {key}"):
-        common.launch(grpo.main, grpo.Config)
+        launch(grpo.main, grpo.Config)
 
 
 def test_an_error_on_the_second_rank_saves_the_step_and_says_so_once(tmp_path):

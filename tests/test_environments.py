@@ -10,9 +10,9 @@ from test_rewards import write
 
 import common
 import grpo
-from models import lm
-from models.prefix import completion_logprobs
+from models import lm, sampler
 from plumbing import plugins
+from plumbing.config import load_config
 from tasks import guess
 
 COUNTER = '''
@@ -56,7 +56,7 @@ def play(smol, tmp_path, monkeypatch):
         words = [f"model={with_template(smol, template, tmp_path)}", f"data={data}", "task="]
         words += [f"environment={tmp_path}/counter.py:Counter", "eval_every=0", "max_new_tokens=64"]
         words += [f"rewards={{{tmp_path}/counter.py:count: 0}}", f"out_dir={tmp_path}/run"]
-        cfg = common.load_config(grpo.Config, ["grpo_hf", *words, *overrides])
+        cfg = load_config(grpo.Config, ["grpo_hf", *words, *overrides])
         setup = grpo.prepare(cfg)
         turns = [list(script) for script in scripts]
 
@@ -64,7 +64,10 @@ def play(smol, tmp_path, monkeypatch):
             texts = [script.pop(0) for script in turns if script]
             assert len(texts) == len(prompts)  # all that go on are sampled together
             rows = [setup.tokenizer.encode(text + "<|im_end|>") for text in texts]
-            return [common.as_completion(setup.tokenizer, ids, [0.0] * len(ids)) for ids in rows]
+            return [
+                sampler.completion(setup.tokenizer, [], ids, *[[0.0] * len(ids)] * 2)
+                for ids in rows
+            ]
 
         rngs = [common.rng(0, "test", i) for i in range(len(scripts))]
         problems = setup.train * len(scripts)
@@ -141,7 +144,7 @@ def test_only_the_models_tokens_get_a_gradient_and_the_sampler_agrees(tmp_path, 
     def check_rollout(cfg, model, rollout, advantages):
         for episode in rollout.completions.values():
             assert episode.turns == 3 and episode.sampled.count(False) > 12
-            logp = completion_logprobs(model, [episode.prompt], [episode.ids])[0]
+            logp = model.logprobs([episode.prompt], [episode.ids])[0]
             own = torch.tensor(episode.sampled)
             torch.testing.assert_close(logp[own], torch.tensor(episode.logprobs)[own])
         return split(cfg, model, rollout, advantages)

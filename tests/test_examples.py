@@ -36,9 +36,8 @@ if __name__ == "__main__":
         path.write_text(path.read_text().replace(loss_source(path, name), fresh))
     sys.exit()
 
-from helpers import assert_same_gradient, finish, gradients, randomise, write_rows  # noqa: E402
+from helpers import assert_same_gradient, finish, gradients, randomise, replay, write_rows  # noqa: E402
 
-import common  # noqa: E402
 from models import lora  # noqa: E402
 
 
@@ -159,7 +158,9 @@ def test_the_grpo_programs_gradient_is_the_scripts(compare, monkeypatch):
 
     def keep_group(model, tokenizer, prompt):
         # A random model seldom stops, so make one reply short.
+        other_end = 3  # the script stops at it too, and the program does not
         replies = sample_group(model, tokenizer, prompt)
+        replies = [[5 if token == other_end else token for token in ids] for ids in replies]
         groups[tuple(prompt)] = [replies[0][:3] + [tokenizer.eos_token_id], *replies[1:]]
         return groups[tuple(prompt)]
 
@@ -176,11 +177,7 @@ def test_the_grpo_programs_gradient_is_the_scripts(compare, monkeypatch):
     lookup = f"[{score_of}[str(ids)] for ids in completion_ids]"
     Path("replay.py").write_text(f"def score(completion_ids): return {lookup}")
 
-    def replay(model, tokenizer, prompts, *rest, **options):
-        drawn = [groups[tuple(prompt)].pop() for prompt in prompts]
-        return [common.Completion(i, [0.0] * len(i), [True] * len(i), "", True) for i in drawn]
-
-    monkeypatch.setattr(common, "generate", replay)
+    replay(monkeypatch, lambda n, prompt: groups[tuple(prompt)].pop())
     check_script(
         [{"prompt": question} for question, _ in program.ROWS],
         f"prompts_per_step={program.PROMPTS_PER_STEP}",

@@ -6,13 +6,22 @@ import shutil
 
 import pytest
 import torch
-from helpers import CPU, VARIED, assert_same_gradient, call, logged, randomise, refusal, write_rows
+from helpers import (
+    CPU,
+    VARIED,
+    assert_same_gradient,
+    call,
+    logged,
+    logits_of,
+    randomise,
+    refusal,
+    write_rows,
+)
 from safetensors.torch import load_file
 from test_hub import edited, load
 
 import common
-from models import lm, lora, wrapper
-from models.prefix import completion_logprobs
+from models import lm, lora, sampler, transformers_lm
 from models.tokenizer import HFTokenizer
 
 pytestmark = pytest.mark.slow
@@ -89,6 +98,8 @@ FAMILIES = {  # by model_type, with a suffix where there are two of one type
     "granite": BASE | GRANITE | {"attention_multiplier": 0.1},
     "granitemoehybrid": BASE | MAMBA | {"logits_scaling": 8.0},
 }
+FLAT = "qwen2 qwen3 llama qwen3_moe qwen3_vl smollm3 phi3 mistral olmo2 granite".split()
+FLAT += ["phi3 longrope"]  # the others have a window, a cap, sinks or a state
 PROMPTS = [[5, 6, 7, 8, 9, 12, 13], [5, 6, 7, 8, 9, 12, 13], [20, 21]]
 IDS = torch.arange(20, 32)[None]
 
@@ -139,6 +150,7 @@ def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tm
 
     folder = build(name, checkpoint, tmp_path / "base")
     ours, theirs = load(folder), under_its_own_class(folder)
+    assert ours.is_flat == (name in FLAT)
     for length in (5, 70):
         replies = [torch.randint(20, 290, (n,)).tolist() for n in (length, 1, length - 2)]
         expected = []
@@ -147,21 +159,21 @@ def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tm
             logp = logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
             expected.append(logp[range(len(reply)), reply])
         expected = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True)
-        logp = completion_logprobs(ours, PROMPTS, replies)
+        logp = ours.logprobs(PROMPTS, replies)
         torch.testing.assert_close(logp, expected, atol=1e-4, rtol=1e-4)
         assert_same_gradient(gradient(ours.network, logp.sum()), gradient(theirs, expected.sum()))
 
     rngs = [common.rng(0, "test", i) for i in range(3)]
     for prompt, drawn in zip(
-        PROMPTS, common.generate(ours, HFTokenizer(folder), PROMPTS, rngs, 6), strict=True
+        PROMPTS, sampler.generate(ours, HFTokenizer(folder), PROMPTS, rngs, 6), strict=True
     ):
-        scored = completion_logprobs(ours, [prompt], [drawn.ids])[0].tolist()
+        scored = ours.logprobs([prompt], [drawn.ids])[0].tolist()
         assert drawn.logprobs == pytest.approx(scored, abs=1e-4)
 
     cfg = train("grpo", folder, tmp_path / "run", "lora_rank=2")
     cfg = call("grpo", cfg.folder, "mode=export")
     trained = lm.load_trained(cfg, None, CPU)
-    logits = trained.head(trained(IDS)[0][0])
+    logits = logits_of(trained, IDS)
     assert (logits - theirs(IDS).logits[0]).abs().max() > 1e-3
     exported = under_its_own_class(cfg.folder / "export")
     assert type(exported) is type(theirs)
@@ -210,7 +222,7 @@ def test_an_adapter_from_either_class_of_qwen35_loads(has_tower, checkpoint, tmp
     randomise(adapted, only="lora_B").save_pretrained(tmp_path / "adapter")
     ours = load(folder, adapter=str(tmp_path / "adapter"), lora_rank=2)
     assert lora.lora_layers(ours)
-    logits = ours.head(ours(IDS)[0][0])
+    logits = logits_of(ours, IDS)
     torch.testing.assert_close(logits, adapted(IDS).logits[0], atol=1e-4, rtol=1e-4)
 
 
@@ -221,19 +233,20 @@ def test_nested_configs_give_the_context_and_the_end_tokens(checkpoint, tmp_path
 
 def test_the_probe_notices_a_missing_logit_cap_in_bfloat16(checkpoint, tmp_path, monkeypatch):
     folder = build("gemma4", checkpoint, tmp_path)
-    monkeypatch.setattr(wrapper.Wrapper, "head", lambda self, h: self.hf.lm_head(h))
+    monkeypatch.setattr(transformers_lm.TransformersLM, "head", lambda self, h: self.hf.lm_head(h))
     assert "its logits" in refusal(lambda: load(folder, dtype="bfloat16", lora_rank=2))
 
 
-def test_the_probe_notices_a_cache_that_breaks_the_gradient(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(wrapper.Wrapper, "has_appending_cache", lambda self, state: True)
-    assert not load(build("qwen3_next", checkpoint, tmp_path)).shares_prompts
+@pytest.mark.parametrize("name", ["lfm2", "gemma3_text"])
+def test_the_probe_notices_what_flat_rows_would_break(name, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers_lm, "has_ordinary_attention", lambda model: True)
+    assert not load(build(name, checkpoint, tmp_path)).is_flat
 
 
 def test_longrope_is_held_to_its_original_context(checkpoint, tmp_path):
     folder = build("phi3 longrope", checkpoint, tmp_path)
     assert lm.load_tokenizer(lm.LMConfig(model=str(folder)), None).context == 256
-    assert "LongRoPE" in refusal(completion_logprobs, load(folder), [[5] * 250], [[6] * 10])
+    assert "LongRoPE" in refusal(load(folder).logprobs, [[5] * 250], [[6] * 10])
 
 
 def test_mxfp4_is_dequantised_through_transformers(checkpoint, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 import common
 import flow_dpo
 from models import audio, lora
+from models.average import Average
 from models.codec import SILENCE, Codec
 from models.flow import TinyFlow
 from plumbing.plugins import load_task
@@ -61,7 +62,7 @@ def test_guided_euler_by_hand():
             self.times.append(t[0].item())
             return condition["push"]
 
-    x = flow_dpo.euler(flow_dpo.Config(guidance=2), Constant(), ["a"], torch.zeros(1, 1), steps=4)
+    x = audio.euler(flow_dpo.Config(guidance=2), Constant(), ["a"], torch.zeros(1, 1), steps=4)
     assert x.item() == -(1 + 2 * (3 - 1)) and Constant.times == [1, 0.75, 0.5, 0.25]
 
 
@@ -136,7 +137,7 @@ def test_evaluating_the_average_leaves_the_weights_alone(tmp_path):
 def test_the_average_by_hand():
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    average = flow_dpo.Average(model, every=8)
+    average = Average(model, every=8)
     torch.nn.init.ones_(model.weight)
     for step in range(1, 9):
         average.update(step)

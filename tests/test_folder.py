@@ -11,11 +11,13 @@ import pytest
 import torch
 from helpers import ROOT, SCRIPTS, call, lines, outcome, refusal, run, write_rows
 from safetensors.torch import load_file
-from test_released import stored_run
+from test_released import FIRST, copy_of
 
-import common
 import grpo
+import sft
 from plumbing import identity, messages, outputs, released, settings, storage
+from plumbing.config import load_config
+from plumbing.launch import launch
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +67,10 @@ def test_answers_do_not_replace_the_questions(tmp_path):
 @pytest.mark.parametrize("is_released", [False, True])
 @pytest.mark.parametrize("script", ["grpo", "flow_dpo", "reinforce"])
 def test_the_users_files_in_final_and_export_stay(script, is_released, tmp_path):
-    folder = stored_run(script, tmp_path).parent if is_released else run(script, tmp_path).folder
+    if is_released:
+        folder = copy_of(FIRST / script, tmp_path).parent
+    else:
+        folder = run(script, tmp_path).folder
     call(script, folder, "mode=export")
     theirs = [folder / a / b for a in ("final", "export") for b in ("README.md", ".git/HEAD")]
     for path in theirs:
@@ -140,14 +145,14 @@ def test_two_reward_files_of_one_name_both_count(tmp_path, capsys):
 
 
 def test_a_key_that_is_newer_than_the_run_must_keep_its_default(tmp_path):
-    config = stored_run("grpo", tmp_path)
+    config = copy_of(FIRST / "grpo", tmp_path)
     assert "different mask_truncated" in refusal(call, "grpo", config, "mask_truncated=true")
 
 
 def test_a_relative_path_with_a_colon_is_made_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("qwen:7b").mkdir()
-    cfg = common.load_config(grpo.Config, ["grpo_char", "model=qwen:7b", "out_dir=run"])
+    cfg = load_config(grpo.Config, ["grpo_char", "model=qwen:7b", "out_dir=run"])
     assert cfg.model == str(tmp_path / "qwen:7b")
 
 
@@ -174,7 +179,7 @@ def test_help_works_for_a_key_with_no_comment(tmp_path, monkeypatch, capsys):
     (tmp_path / "my_script.py").write_text(source + "    bare: int = 3\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "argv", ["my_script.py", "--help"])
-    common.launch(grpo.main, __import__("my_script").Config)
+    launch(grpo.main, __import__("my_script").Config)
     assert "bare=3" in capsys.readouterr().out
     assert all(meaning for _, _, meaning in settings.describe(grpo.Config))
 
@@ -199,7 +204,7 @@ def test_the_other_modes_find_the_run_that_the_command_trained(tmp_path, monkeyp
     reward = "rewards={r.py:varied: 1}"
 
     def folder(*words):
-        return common.load_config(grpo.Config, ["x.yaml", *words]).folder.name
+        return load_config(grpo.Config, ["x.yaml", *words]).folder.name
 
     trained = {
         words: call("grpo", "x.yaml", *words).folder.name
@@ -245,9 +250,9 @@ def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
     folder = run("sft", tmp_path / "run").folder
     (tmp_path / "questions.txt").write_text("Spell out 12:\n")
     asked = []
-    generate = common.generate
+    generate = sft.generate
     monkeypatch.setattr(
-        common,
+        sft,
         "generate",
         lambda *args, **keys: asked.extend(keys["prompts"]) or generate(*args, **keys),
     )

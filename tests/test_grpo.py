@@ -13,13 +13,17 @@ from helpers import (
     lines,
     logged,
     refusal,
+    replay,
     run,
     write_rows,
 )
 
 import common
 import grpo
-from models.prefix import pad
+from models import sampler
+from models.decoder import LM
+from models.rows import pad
+from plumbing.metrics import pass_at_k, standard_errors
 from plumbing.plugins import load_task
 
 
@@ -55,39 +59,44 @@ def test_huge_log_ratios_give_finite_gradients():
         )
 
 
-def test_sampled_ids_reach_the_loss_without_being_encoded_again(tmp_path, monkeypatch):
-    spelled, seen, logprobs = (
-        [*b"<calc>", 256],
-        [],
-        grpo.completion_logprobs,
-    )  # the canonical split is one token
-
-    def generate(model, tokenizer, prompts, *rest):
-        return [common.Completion(spelled, [-1.0] * 7, [True] * 7, "<calc>", True) for _ in prompts]
-
-    monkeypatch.setattr(common, "generate", generate)
+@pytest.fixture
+def scored(monkeypatch):
+    """The replies that reach the loss."""
+    replies, logprobs = [], LM.logprobs
     monkeypatch.setattr(
-        grpo, "completion_logprobs", lambda m, p, c, t: seen.extend(c) or logprobs(m, p, c, t)
+        LM, "logprobs", lambda m, p, c, *t: replies.extend(c * len(t)) or logprobs(m, p, c, *t)
     )
-    run("grpo", tmp_path, "steps=1")
-    assert seen == [spelled] * 16
+    return replies
+
+
+def test_sampled_ids_reach_the_loss_without_being_encoded_again(tmp_path, monkeypatch, scored):
+    spelled = [*b"<calc>", 256]  # the canonical split is one token
+    replay(monkeypatch, lambda n, prompt: spelled)
+    run("grpo", tmp_path, "steps=1", "eval_every=0")
+    assert scored == [spelled] * 8
 
 
 def test_the_loop_masks_tool_output(tmp_path, monkeypatch):
     sampled, masks, loss = [True, True, False, False, True], [], grpo.grpo_loss
-
-    def generate(model, tokenizer, prompts, *rest):
-        return [
-            common.Completion([257, 259, 49, 259, 256], [-1.0] * 5, sampled, str(n), True)
-            for n in range(len(prompts))
-        ]
-
-    monkeypatch.setattr(common, "generate", generate)
+    replay(monkeypatch, lambda n, prompt: [257, 259, 49 + n, 259, 256], sampled)
     monkeypatch.setattr(
         grpo, "grpo_loss", lambda logp, **k: masks.extend(k["mask"].tolist()) or loss(logp, **k)
     )
     run("grpo", tmp_path, "steps=1")
     assert masks == [sampled] * 8 and logged(tmp_path, "tokens") == [3]
+
+
+def test_a_sampler_that_disagrees_with_the_loss_stops_the_run(tmp_path, monkeypatch):
+    calls, generate = [], sampler.generate
+
+    def too_cold_from_step_3(*args, temperature, **options):
+        calls.append(1)
+        return generate(*args, temperature=0.3 if len(calls) > 2 else temperature, **options)
+
+    monkeypatch.setattr(sampler, "generate", too_cold_from_step_3)
+    assert "logprob_gap" in refusal(run, "grpo", tmp_path, "eval_every=0", "save_every=0")
+    assert all(0 <= gap < 1e-5 for gap in logged(tmp_path, "logprob_gap"))
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-00000002.safetensors"]
 
 
 def test_groups_are_by_position_even_when_rows_share_a_prompt(tmp_path, monkeypatch):
@@ -106,9 +115,9 @@ def test_groups_are_by_position_even_when_rows_share_a_prompt(tmp_path, monkeypa
 
 
 def test_the_loss_scores_the_distribution_that_was_sampled(tmp_path, monkeypatch):
-    drawn, seen, generate, loss = [], [], common.generate, grpo.grpo_loss
+    drawn, seen, generate, loss = [], [], sampler.generate, grpo.grpo_loss
     monkeypatch.setattr(
-        common, "generate", lambda *args: drawn.append(generate(*args)) or drawn[-1]
+        sampler, "generate", lambda *a, **k: drawn.append(generate(*a, **k)) or drawn[-1]
     )
     monkeypatch.setattr(
         grpo, "grpo_loss", lambda p, **k: seen.append((p, k["old_logp"])) or loss(p, **k)
@@ -265,17 +274,11 @@ def test_epochs_set_the_steps(tmp_path):
     assert logged(tmp_path / "run", "step") == [1, 2, 3, 4, 5]
 
 
-def test_mask_truncated_keeps_capped_rows_out_of_the_loss(tmp_path, monkeypatch):
-    ends = []
-    score = grpo.completion_logprobs
-
-    def record(model, prompts, replies, temperature):
-        ends.extend(reply[-1] for reply in replies)
-        return score(model, prompts, replies, temperature)
-
-    monkeypatch.setattr(grpo, "completion_logprobs", record)
+def test_mask_truncated_keeps_capped_rows_out_of_the_loss(tmp_path, scored):
     run("grpo", tmp_path, "mask_truncated=true", "warm_steps=60", "group_size=16", "eval_every=0")
-    assert 0 < min(logged(tmp_path, "length_capped")) < 1 and set(ends) == {256}
+    assert 0 < min(logged(tmp_path, "length_capped")) < 1 and {reply[-1] for reply in scored} == {
+        256
+    }
 
 
 def test_greedy_evaluation_and_the_held_out_kl(tmp_path):
@@ -288,5 +291,5 @@ def test_greedy_evaluation_and_the_held_out_kl(tmp_path):
 
 def test_pass_at_k_and_the_standard_error_by_hand():
     records = [{"accuracy": value} for value in (1, 0, 0, 0, 1, 1)]
-    assert common.pass_at_k(records, 2) == {"pass@2": pytest.approx(2 / 3)}
-    assert common.standard_errors(records, 2) == {"accuracy_se": pytest.approx(0.5 / 3**0.5)}
+    assert pass_at_k(records, 2) == {"pass@2": pytest.approx(2 / 3)}
+    assert standard_errors(records, 2) == {"accuracy_se": pytest.approx(0.5 / 3**0.5)}

@@ -17,6 +17,7 @@ from helpers import (
     call,
     finish,
     logged,
+    logits_of,
     randomise,
     refusal,
     write_rows,
@@ -32,9 +33,8 @@ from test_models import (
 )
 
 from models import lm, lora
-from models.prefix import completion_logprobs
+from models.decoder import Decoder
 from models.tokenizer import HFTokenizer
-from models.transformer import Transformer
 from tasks.kit.tools import Tools
 
 pytestmark = pytest.mark.slow
@@ -67,9 +67,7 @@ def theirs(folder):
 
 @torch.no_grad()
 def assert_same_logits(ours, other, atol=1e-4, ids=IDS):
-    torch.testing.assert_close(
-        ours.head(ours(ids)[0][0]), other(ids).logits[0], atol=atol, rtol=1e-4
-    )
+    torch.testing.assert_close(logits_of(ours, ids), other(ids).logits[0], atol=atol, rtol=1e-4)
 
 
 def edited(folder, tmp_path, name="config.json", drop=(), **keys):
@@ -84,7 +82,7 @@ def edited(folder, tmp_path, name="config.json", drop=(), **keys):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_and_gradients_match_transformers_alone_padded_and_cached(name, checkpoint):
     ours, other = load(checkpoint(name)), theirs(checkpoint(name))
-    assert isinstance(ours, Transformer) == (name not in ("sliding", "linear_rope", "moe", "gpt2"))
+    assert isinstance(ours, Decoder) == (name not in ("sliding", "linear_rope", "moe", "gpt2"))
     assert_same_logits(ours, other)
     logits = [
         other(torch.tensor([p + r])).logits[0, len(p) - 1 : -1]
@@ -97,7 +95,7 @@ def test_logits_and_gradients_match_transformers_alone_padded_and_cached(name, c
     kept = {}
     for ours.checkpointing in (False, True):
         shared, kept[ours.checkpointing] = saved_bytes(
-            lambda: completion_logprobs(ours, PROMPTS, REPLIES).sum(dim=1)
+            lambda: ours.logprobs(PROMPTS, REPLIES).sum(dim=1)
         )
         torch.testing.assert_close(shared, expected, atol=1e-4, rtol=1e-4)
         assert_same_gradient(grads(ours.network, shared.sum()), wanted)
@@ -192,7 +190,8 @@ def test_a_tool_marker_may_be_several_tokens(checkpoint):
     )
     result = tokenizer.encode("42</calc>")
     assert len(tokenizer.encode("</calc>")) > 3
-    assert [session.next(i) for i in written + [9] * (len(result) + 1)] == written + result + [9]
+    forced = [session.next(i) for i in written + result + [9]]
+    assert forced == [-1] * (len(written) - 1) + result + [-1, -1]
     assert session.sampled == [True] * len(written) + [False] * len(result) + [True]
 
 
@@ -212,7 +211,7 @@ def test_peft_loads_final_and_transformers_loads_export(name, rank, checkpoint, 
     ]
     ours = lm.load_trained(call("grpo", *words), None, CPU)
     call("grpo", tmp_path / "config.yaml", "mode=export")
-    assert (ours.head(ours(IDS)[0][0]) - theirs(checkpoint(name))(IDS).logits[0]).abs().max() > 0.01
+    assert (logits_of(ours, IDS) - theirs(checkpoint(name))(IDS).logits[0]).abs().max() > 0.01
     final = (
         AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final")
         if rank
@@ -285,11 +284,10 @@ def test_under_bfloat16_small_steps_still_land(name, rank, checkpoint, tmp_path)
     ]
     assert torch.cat([m.flatten() for m in moved]).float().mean() > 0.9
     low, full = (
-        completion_logprobs(m, [IDS[0].tolist()], REPLIES[:1])
-        for m in (start, load(checkpoint(name)))
+        m.logprobs([IDS[0].tolist()], REPLIES[:1]) for m in (start, load(checkpoint(name)))
     )
     assert low.dtype == torch.float32 and 0 < (low - full).abs().max() < 0.05
-    assert not isinstance(start, Transformer) or start.frequencies.dtype == torch.float32
+    assert not isinstance(start, Decoder) or start.frequencies.dtype == torch.float32
 
 
 def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monkeypatch):

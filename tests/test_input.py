@@ -10,9 +10,11 @@ import tracemalloc
 import pytest
 from helpers import SCRIPTS, arguments, refusal, run
 
-import common
 import grpo
 from models import audio, lm
+from plumbing.config import load_config
+from plumbing.launch import launch
+from plumbing.messages import show_sample
 from tasks.kit import files
 from tasks.kit.files import read_rows
 
@@ -123,9 +125,7 @@ def test_rows_that_straddle_the_read_buffer(tmp_path, monkeypatch):
 
 def load(tmp_path, text, *words):
     (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return common.load_config(
-        grpo.Config, [str(tmp_path / "c.yaml"), f"out_dir={tmp_path}/run", *words]
-    )
+    return load_config(grpo.Config, [str(tmp_path / "c.yaml"), f"out_dir={tmp_path}/run", *words])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -197,9 +197,9 @@ def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypat
 def test_the_command_line_shows_one_message_and_no_traceback(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["grpo.py", *arguments("grpo", tmp_path, "lr=fast")])
     with pytest.raises(SystemExit, match="^error: lr must be a finite number, not 'fast'$"):
-        common.launch(grpo.main, grpo.Config)
+        launch(grpo.main, grpo.Config)
 
 
 def test_model_text_cannot_command_the_terminal(capsys):
-    common.show_sample({"completion": "a\x1b]0;title\x07\r\x9b2J\u202e"})
+    show_sample({"completion": "a\x1b]0;title\x07\r\x9b2J\u202e"})
     assert capsys.readouterr().out.strip() == r"completion: a\x1b]0;title\x07\r\x9b2J\u202e"

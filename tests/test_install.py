@@ -114,8 +114,8 @@ def test_from_python_in_a_project_that_has_its_own_models_and_common(site, tmp_p
 
 def test_the_tiny_demos_need_no_extra(tmp_path):
     runs = {script: arguments(script, tmp_path / script) for script in SCRIPTS}
-    program = f"import common\nfor s, a in {runs!r}.items():\n"
-    program += "    m = __import__(s); m.main(common.load_config(m.Config, a))"
+    program = f"from plumbing.config import load_config\nfor s, a in {runs!r}.items():\n"
+    program += "    m = __import__(s); m.main(load_config(m.Config, a))"
     finish(without([*EXTRAS, "tokenizers", "huggingface_hub"], program), cwd=ROOT)
     assert all((tmp_path / script / "final").is_dir() for script in SCRIPTS)
 
@@ -130,12 +130,8 @@ def test_smollm2_trains_without_transformers(smol, tmp_path):
         "eval_every=0",
         VARIED,
     ]
-    finish(
-        without(
-            EXTRAS, f"import common, grpo; grpo.main(common.load_config(grpo.Config, {words!r}))"
-        ),
-        cwd=ROOT,
-    )
+    program = "import grpo; from plumbing.config import load_config\n"
+    finish(without(EXTRAS, f"{program}grpo.main(load_config(grpo.Config, {words!r}))"), cwd=ROOT)
     assert (
         logged(tmp_path, "grad_norm")[0] > 0
         and (tmp_path / "final/adapter_model.safetensors").exists()

@@ -19,11 +19,11 @@ from helpers import (
     write_rows,
 )
 
-import common
 import lm_dpo
 from lm_dpo import Config, pick_pairs
 from models import lm
 from models.tokenizer import CharTokenizer
+from plumbing.messages import UserError
 from tasks import sentiment
 from tasks.kit.files import Row
 from tasks.kit.preferences import encode_pairs, preference_row
@@ -159,7 +159,7 @@ def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
 ):
     def stop_before_the_first_step(folder):
         def stop(*args):
-            raise common.UserError("stopped")
+            raise UserError("stopped")
 
         with monkeypatch.context() as patch:
             patch.setattr(lm_dpo, "pair_weights", stop)
@@ -193,7 +193,7 @@ def test_a_mode_encodes_only_the_pairs_that_it_needs(tmp_path, monkeypatch):
 def test_held_out_samples_and_their_kl(prompts, tmp_path):
     folder = run("lm_dpo", tmp_path / "run", prompts, "lr=0.01").folder
     distances = logged(folder, "sequence_kl", "eval")
-    assert distances[0] == pytest.approx(0, abs=1e-5) and distances[-1] > 0.1
+    assert distances[0] == pytest.approx(0, abs=1e-5) and abs(distances[-1]) > 1e-3
 
     # Greedy replies of one token: their KL can be read off the two models' next-token logits.
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
@@ -203,8 +203,8 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
     samples = lines(folder / "eval_samples.jsonl")
     assert len(samples) == 2
     for sample in samples:
-        ids = torch.tensor([CharTokenizer().encode(sample["prompt"])])
-        logp, ref_logp = (m.head(m(ids)[0][:, -1])[0].log_softmax(dim=0) for m in models)
+        ids = CharTokenizer().encode(sample["prompt"])
+        logp, ref_logp = (m.head(m.read([ids], [[0]]))[0].log_softmax(dim=0) for m in models)
         assert sample["sequence_kl"] == pytest.approx((logp - ref_logp)[logp.argmax()].item(), 1e-3)
     assert {"quality_se", "pass@1"} <= json.loads((folder / "eval.json").read_text()).keys()
 

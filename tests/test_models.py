@@ -9,10 +9,9 @@ import torch
 from helpers import CPU, assert_same_gradient, randomise
 
 import common
-from models import lm, lora, matmul, prefix, soap
-from models.prefix import completion_logprobs
+from models import lm, lora, rows, sampler, soap
 from models.tokenizer import CharTokenizer
-from models.transformer import RMSNorm, Transformer
+from plumbing.config import RunConfig
 from tasks.kit.tools import Tools
 
 TOKENIZER = CharTokenizer(["<calc>", "<stop>"])
@@ -32,15 +31,32 @@ def tiny(kind="llama", vocab=TOKENIZER.size):
     return lm.build({"model_type": kind, "vocab_size": vocab, "num_key_value_heads": 2} | sizes)
 
 
+def tokens(count, seed=0):
+    return torch.randint(256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
 def grads(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
+def by_formula(layer, q, k, v):
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    scores = torch.einsum("the,she->hts", q, k) / q.size(2) ** 0.5
+    future = torch.ones(len(q), len(q), dtype=torch.bool).triu(1)
+    return torch.einsum("hts,she->the", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+
+
 def one_by_one(model, prompt, reply):
     """No padding, no cache, no shared prompt, no chunks."""
-    logits = model.head(model(torch.tensor([prompt + reply]))[0][0, len(prompt) - 1 : -1])
+    ids = torch.tensor(prompt + reply)
+    hidden = (
+        model(ids, torch.arange(len(ids)), by_formula)
+        if model.is_flat
+        else model.read_whole(ids[None])[0]
+    )
+    logits = model.head(hidden[len(prompt) - 1 : -1])
     return logits.log_softmax(-1)[range(len(reply)), reply]
 
 
@@ -48,7 +64,7 @@ def one_by_one(model, prompt, reply):
 def test_shared_prompts_give_the_values_and_gradients_of_plain_rows(kind):
     model = tiny(kind)
     shared, alone = (
-        completion_logprobs(model, PROMPTS, REPLIES),
+        model.logprobs(PROMPTS, REPLIES),
         list(map(one_by_one, [model] * 4, PROMPTS, REPLIES)),
     )
     torch.testing.assert_close(shared, torch.nn.utils.rnn.pad_sequence(alone, batch_first=True))
@@ -60,31 +76,19 @@ def test_a_prompt_is_computed_once():
     model.model.layers[0].mlp.register_forward_hook(
         lambda _, inputs, __: counted.append(len(inputs[0]))
     )
-    completion_logprobs(model, PROMPTS, REPLIES)
+    model.logprobs(PROMPTS, REPLIES)
     assert counted == [5 + 1 + 3 + sum(len(reply) - 1 for reply in REPLIES)]
-
-
-@both_kinds
-def test_what_the_padding_holds_changes_nothing(kind, monkeypatch):
-    model, pad = tiny(kind), prefix.pad
-    before = completion_logprobs(model, PROMPTS, REPLIES)
-    monkeypatch.setattr(
-        prefix,
-        "pad",
-        lambda *a, **k: (pad(*a, **k)[0].where(pad(*a, **k)[1], 256), pad(*a, **k)[1]),
-    )
-    assert torch.equal(before, completion_logprobs(model, PROMPTS, REPLIES))
 
 
 def sample(model, prompts, tokenizer=TOKENIZER, first=0, **options):
     rngs = [common.rng(0, "test", first + i) for i in range(len(prompts))]
-    return common.generate(model, tokenizer, prompts, rngs, **{"max_new_tokens": 40} | options)
+    return sampler.generate(model, tokenizer, prompts, rngs, **{"max_new_tokens": 40} | options)
 
 
 def assert_sampler_agrees_with_trainer(model, prompts, drawn, temperature):
-    recomputed = completion_logprobs(model, prompts, [c.ids for c in drawn], temperature)
+    recomputed = model.logprobs(prompts, [c.ids for c in drawn], temperature)
     torch.testing.assert_close(
-        recomputed, prefix.pad([c.logprobs for c in drawn], CPU)[0], atol=1e-4, rtol=1e-4
+        recomputed, rows.pad([c.logprobs for c in drawn], CPU)[0], atol=1e-4, rtol=1e-4
     )
 
 
@@ -107,7 +111,7 @@ def test_the_sampler_stops_at_any_end_token_and_its_logprobs_are_the_trainers(ki
 def test_logprobs_under_noise_are_those_of_the_noisy_distribution():
     model = tiny()
     drawn = sample(model, PROMPTS[:1], max_new_tokens=1, noise=0.5)[0]
-    logits = model.head(prefix.prefill(model, PROMPTS[:1])[0])[0]
+    logits = model.head(model.read(PROMPTS[:1], [[0]]))[0]
     noise = 0.5 * torch.from_numpy(
         common.rng(0, "test", 0).standard_normal(TOKENIZER.size, np.float32)
     )
@@ -120,13 +124,21 @@ def test_logprobs_under_noise_are_those_of_the_noisy_distribution():
     ("top_p", "expected"), [(1, [0.1, 0.4, 0, 0.2, 0.3]), (0.65, [0, 4 / 7, 0, 0, 3 / 7])]
 )
 def test_tokens_are_drawn_with_their_probabilities(top_p, expected):
-    clocks = torch.from_numpy(
-        np.random.default_rng(0).standard_exponential((40000, 2, 3), np.float32)
-    )
-    tokens = common.draw_tokens(
-        torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).expand(40000, 5), clocks, top_p
-    )
-    assert (tokens.bincount(minlength=5) / 40000).tolist() == pytest.approx(expected, abs=0.01)
+    """Over rows, and over one row's positions."""
+    logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log().expand(40000, 5)
+    free, many, one = torch.full((40000,), sampler.FREE), torch.arange(40000), torch.tensor([7])
+    for seeds, t in ((many, one), (one, many)):
+        drawn, _, _ = sampler.choose(logits, free, seeds, t, 1.0, top_p)
+        assert (drawn.bincount(minlength=5) / 40000).tolist() == pytest.approx(expected, abs=0.01)
+        repeats = (drawn[1:] == drawn[:-1]).float().mean()  # neighbours are independent
+        assert repeats.item() == pytest.approx(sum(p**2 for p in expected), abs=0.01)
+
+
+@both_kinds
+def test_greedy_sampling_takes_the_likeliest_token(kind):
+    model = tiny(kind)
+    for prompt, drawn in zip(PROMPTS, sample(model, PROMPTS, temperature=0), strict=True):
+        assert model.head(model.read([prompt], [drawn.ids])).argmax(dim=1).tolist() == drawn.ids
 
 
 @both_kinds
@@ -134,7 +146,8 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
     from grpo import grpo_loss
 
     model = tiny(kind)
-    model.lm_head = torch.nn.Linear(16, TOKENIZER.size)
+    model.lm_head = type(model.lm_head)(16, TOKENIZER.size)
+    model.head_for_chunks = lambda: model.head
     model.lm_head.bias.data[[257, 258]] += 4  # make the markers likely
     drawn = sample(
         model, PROMPTS * 2, temperature=0.7, tools=Tools({"<calc>": lambda _: "RESULT"}, "<stop>")
@@ -147,8 +160,8 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
             "<stop>"
         ) >= len(c.tool_calls) - 1
     logp, mask = (
-        completion_logprobs(model, PROMPTS * 2, [c.ids for c in drawn]),
-        prefix.pad([c.sampled for c in drawn], CPU)[0],
+        model.logprobs(PROMPTS * 2, [c.ids for c in drawn]),
+        rows.pad([c.sampled for c in drawn], CPU)[0],
     )
     loss = grpo_loss(logp, logp.detach(), logp.detach() - 1, torch.ones(8), mask, beta=0.1)[0].sum()
     assert torch.equal(torch.autograd.grad(loss, logp)[0] != 0, mask)
@@ -165,10 +178,8 @@ def saved_bytes(function):
         return function(), sum(sizes.values())
 
 
-@pytest.mark.parametrize(("frozen", "slabs"), [(False, True), (True, False), (True, True)])
-def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, slabs, monkeypatch):
-    if not slabs:  # as on a GPU
-        monkeypatch.setattr(Transformer, "frozen_head", lambda _: None)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, monkeypatch):
     model, hidden, targets = (
         tiny(vocab=2000),
         torch.randn(700, 16, requires_grad=True),
@@ -178,8 +189,8 @@ def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, slabs, mo
     plain, plain_bytes = saved_bytes(
         lambda: (model.head(hidden) / 0.7).log_softmax(-1)[range(700), targets]
     )
-    monkeypatch.setattr(prefix, "CHUNK", 1)
-    chunked, chunked_bytes = saved_bytes(lambda: prefix.token_logprobs(model, hidden, targets, 0.7))
+    monkeypatch.setattr(rows, "CPU_MEMORY", 1)
+    chunked, chunked_bytes = saved_bytes(lambda: rows.chunked_logprobs(model, hidden, targets, 0.7))
     torch.testing.assert_close(chunked, plain)
     inputs, weights = [hidden] if frozen else [hidden, model.lm_head.weight], torch.randn(700)
     gradients = (torch.autograd.grad(y, inputs, weights) for y in (chunked, plain))
@@ -192,68 +203,10 @@ def test_activation_checkpointing_keeps_less_and_gives_lora_the_same_gradient():
     lora.add_lora(model, 4, 8)
     randomise(model, only="lora_B")
     for model.checkpointing in (False, True):
-        logp, size = saved_bytes(lambda: completion_logprobs(model, PROMPTS, REPLIES))
+        logp, size = saved_bytes(lambda: model.logprobs(PROMPTS, REPLIES))
         results.append((grads(model, logp.sum()), size))
     assert_same_gradient(results[1][0], results[0][0], 1e-6)
     assert results[1][1] < results[0][1] * 0.7
-
-
-@pytest.mark.parametrize("prompts", [[[1, 2, 3]] * 3, [[1, 2, 3], [4], [1, 2, 3]]])
-def test_one_pass_over_prompts_and_replies_equals_two(prompts):
-    model, replies = tiny(), prefix.pad([[5, 6], [7], [8, 9, 1]], "cpu")
-    real = torch.nn.functional.pad(replies[1], (1, 0), value=True)
-    one, two = (
-        cls.fan_out(model, *prefix.distinct(prompts, "cpu"), replies)[real]
-        for cls in (type(model), prefix.LM)
-    )
-    torch.testing.assert_close(one, two)
-    weights, body = torch.randn_like(one), list(model.model.parameters())
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, body, weights) for y in (one, two)), atol=1e-4, rtol=1e-4
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_merging_to_sample_is_the_same_policy_and_is_undone_exactly(dtype):
-    model = tiny().to(dtype)
-    lora.add_lora(model, 4, 8)
-    lora.set_dropout(randomise(model, only="lora_B"), 0.3)
-    before, logp = copy.deepcopy(model.state_dict()), completion_logprobs(model, PROMPTS, REPLIES)
-    with pytest.raises(KeyboardInterrupt), lora.merged(model):
-        assert bool(lora.lora_layers(model)) == (dtype == torch.bfloat16)
-        torch.testing.assert_close(
-            completion_logprobs(model, PROMPTS, REPLIES), logp, atol=1e-4, rtol=1e-4
-        )
-        raise KeyboardInterrupt
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-
-
-def test_the_hand_written_norm_equals_pytorchs():
-    norm, x = randomise(RMSNorm(8, 0.1)), torch.randn(5, 3, 8, requires_grad=True)
-    results, dy = (
-        [norm(x), torch.nn.functional.rms_norm(x, (8,), norm.weight, 0.1)],
-        torch.randn(5, 3, 8),
-    )
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(y, [x, norm.weight], dy) for y in results))
-
-
-@pytest.mark.skipif(not matmul.HAS_ONEDNN, reason="needs oneDNN on x86")
-def test_the_fast_linear_layer_equals_pytorchs(monkeypatch):
-    monkeypatch.setattr(matmul, "USE_ONEDNN", True)
-    ours, x = matmul.Linear(256, 300), torch.randn(2, 5, 256, requires_grad=True)
-    results = [ours(x), torch.nn.functional.linear(x, ours.weight, ours.bias)]
-    torch.testing.assert_close(*results)
-    gradients = (torch.autograd.grad(y.square().sum(), [x, *ours.parameters()]) for y in results)
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("avx512", "rows"), [(True, [64, 65]), (False, [64])])
-def test_without_avx512_only_few_rows_go_to_onednn(avx512, rows, monkeypatch):
-    monkeypatch.setattr(matmul, "USE_ONEDNN", True)
-    monkeypatch.setattr(matmul, "AVX512", avx512)
-    weight = torch.zeros(256, 256)
-    assert [n for n in (64, 65) if matmul.suits_onednn(torch.zeros(n, 256), weight)] == rows
 
 
 def test_merging_equals_the_adapter_and_leaves_the_live_weights_alone():
@@ -262,9 +215,7 @@ def test_merging_equals_the_adapter_and_leaves_the_live_weights_alone():
     before = copy.deepcopy(randomise(model, only="lora_B").state_dict())
     merged.load_state_dict(lora.merged_weights(model))
     assert len(lora.lora_layers(model)) == 4
-    torch.testing.assert_close(
-        completion_logprobs(merged, PROMPTS, REPLIES), completion_logprobs(model, PROMPTS, REPLIES)
-    )
+    torch.testing.assert_close(merged.logprobs(PROMPTS, REPLIES), model.logprobs(PROMPTS, REPLIES))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(ValueError, match="qproj matches no layer"):
         lora.add_lora(tiny(), 4, 8, ["v_proj", "qproj"])
@@ -273,12 +224,12 @@ def test_merging_equals_the_adapter_and_leaves_the_live_weights_alone():
 def test_dropout_is_one_mask_for_the_sampler_and_the_loss():
     model = tiny()
     lora.add_lora(model, 4, 8)
-    plain = completion_logprobs(randomise(model, only="lora_B"), PROMPTS, REPLIES)
+    plain = randomise(model, only="lora_B").logprobs(PROMPTS, REPLIES)
     lora.set_dropout(model, 0.5, seed=3)
-    assert not torch.allclose(plain, completion_logprobs(model, PROMPTS, REPLIES), atol=1e-3)
+    assert not torch.allclose(plain, model.logprobs(PROMPTS, REPLIES), atol=1e-3)
     assert_sampler_agrees_with_trainer(model, PROMPTS, sample(model, PROMPTS), 1.0)
     lora.set_dropout(model, 0)
-    assert torch.equal(plain, completion_logprobs(model, PROMPTS, REPLIES))
+    assert torch.equal(plain, model.logprobs(PROMPTS, REPLIES))
 
 
 @pytest.mark.slow
@@ -304,7 +255,7 @@ def test_soap_follows_pytorch_optimizers():
 def test_soap_does_not_precondition_embeddings():
     model = tiny()
     optimizer = soap.SOAP(soap.param_groups(model))
-    grads(model, completion_logprobs(model, PROMPTS, REPLIES).sum())
+    grads(model, model.logprobs(PROMPTS, REPLIES).sum())
     optimizer.step()
     assert "basis0" in optimizer.state[model.lm_head.weight]
     assert set(optimizer.state[model.model.embed_tokens.weight]) == {"step", "mean", "variance"}
@@ -348,7 +299,7 @@ def test_every_epoch_draws_every_row_once():
 def test_learning_rate_schedules():
     def rates(decay):
         return [
-            common.learning_rate(common.RunConfig(lr=1, steps=6, lr_warmup=2, lr_decay=decay), s)
+            common.learning_rate(RunConfig(lr=1, steps=6, lr_warmup=2, lr_decay=decay), s)
             for s in range(1, 7)
         ]
 

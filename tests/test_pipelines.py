@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers import CPU, ROOT, call, logged, refusal, run, write_rows
 
-import common
 import flow_dpo
 from models import audio, lora
+from plumbing.config import load_config
 from tasks.kit import clips
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", ["longcat", "stable_audio"])]
@@ -162,7 +162,7 @@ def test_the_run_is_tied_to_the_pipelines_weights(kind, folder, tmp_path):
 
 
 def test_the_full_size_config_runs_on_a_tiny_pipeline(kind, folder, tmp_path):
-    keys = common.load_config(flow_dpo.Config, [str(ROOT / "configs/flow_dpo_longcat.yaml")])
+    keys = load_config(flow_dpo.Config, [str(ROOT / "configs/flow_dpo_longcat.yaml")])
     assert (keys.task, keys.lora_targets) == ("listeners", TARGETS["longcat"].split(","))
     words = [word for word in training_words(kind, folder) if not word.startswith("steps")]
     words += ["steps=1", "prompts_per_step=1", "euler_steps=2", "eval_every=0", "min_gap=0"]

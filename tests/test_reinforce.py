@@ -18,14 +18,14 @@ from helpers import (
 from rewards import varied
 from safetensors.torch import load_file
 
-import common
 import reinforce
 from models import lm
+from plumbing.config import load_config
 from reinforce import ANSWER, NO_EDGE, SUMMARIZE, Graph
 
 
 def parts(tmp_path, *words):
-    cfg = common.load_config(reinforce.Config, arguments("reinforce", tmp_path, *words))
+    cfg = load_config(reinforce.Config, arguments("reinforce", tmp_path, *words))
     setup = reinforce.prepare(cfg)
     return cfg, setup, *reinforce.load_models(cfg, setup, CPU)
 
@@ -78,10 +78,10 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
 
 
 def test_the_lms_weights_never_change_and_it_writes_every_node(tmp_path, monkeypatch):
-    loaded, written, load, generate = [], set(), lm.load_model, common.generate
+    loaded, written, load, generate = [], set(), lm.load_model, reinforce.generate
     monkeypatch.setattr(lm, "load_model", lambda *args: loaded.append(load(*args)) or loaded[-1])
     monkeypatch.setattr(
-        common, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
+        reinforce, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
     )
     run("reinforce", tmp_path, "weight_decay=0.1", "show_every=1")
     torch.testing.assert_close(

@@ -11,6 +11,7 @@ from helpers import REWARDED, call, lines, logged, outcome, refusal, run, write_
 
 import common
 import grpo
+from models import sampler
 from models.tokenizer import CharTokenizer
 from plumbing import plugins
 from tasks.kit.rewards import Rewards
@@ -40,7 +41,7 @@ def no_leftover_modules():
 def score(names, texts=("a", "bb"), row=None, **keys):
     rows = [Row(row or {"prompt": "p"}, f"line {n}") for n in range(len(texts))]
     rewards = Rewards(grpo.Config(rewards=dict.fromkeys(names, 1.0), **keys), None, rows)
-    return rewards.score_text(rows, [common.Completion([], [], [], text, True) for text in texts])
+    return rewards.score_text(rows, [sampler.Completion([], [], [], text, True) for text in texts])
 
 
 def test_async_parts_share_one_loop_and_run_together(tmp_path):
@@ -328,4 +329,8 @@ def test_8_bit_adam_resumes_exactly(tmp_path):
     run("sft", tmp_path / "parts", *words, "steps=2")
     cfg = run("sft", tmp_path / "parts", *words)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
-    assert torch.uint8 in {tensor.dtype for tensor in load_file(cfg.checkpoints()[-1]).values()}
+    saved = load_file(cfg.checkpoints()[-1])
+    states = [
+        saved[key].dtype for key in saved if saved[key].shape == (257, 32) and "state1" in key
+    ]
+    assert sorted(states, key=str) == [torch.float32, torch.uint8]  # the embedding's; the head's

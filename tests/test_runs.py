@@ -29,8 +29,8 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-import common
 from plumbing import storage
+from plumbing.run import Run
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +104,7 @@ def test_a_continued_run_does_not_pass_off_its_earlier_results(tmp_path, monkeyp
     with (
         monkeypatch.context() as patch
     ):  # it stops after its last checkpoint, with no new report or final/
-        patch.setattr(common.Run, "finish", lambda self: False)
+        patch.setattr(Run, "finish", lambda self: False)
         run("grpo", tmp_path, "steps=6", "eval_every=0")
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert "last checkpoint" in capsys.readouterr().err
@@ -283,7 +283,7 @@ def test_any_run_folders_can_be_plotted(tmp_path):
 def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "job.py").write_text(
         f"import pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import common, grpo\n"
-        "common.launch(grpo.main, grpo.Config)\n"
+        "grpo.launch(grpo.main, grpo.Config)\n"
         "print('threads:', [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')])"
     )
     job = [

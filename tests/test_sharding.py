@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 DRIVER = """
 import importlib, sys
 sys.path.insert(0, {root!r})
-import common
+from plumbing.config import load_config
+from plumbing.messages import UserError
 from plumbing.launch import run_main
 from plumbing.run import Run
 
@@ -26,8 +27,8 @@ Run.end_step = lambda self, *args: check_split(self) or end_step(self, *args)
 for script, words in {jobs!r}.items():
     module = importlib.import_module(script)
     try:
-        run_main(module.main, common.load_config(module.Config, words))
-    except common.UserError as error:
+        run_main(module.main, load_config(module.Config, words))
+    except UserError as error:
         print("stopped:", error)
 import torch.distributed
 torch.distributed.destroy_process_group()

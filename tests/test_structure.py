@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, SCRIPTS, finish
 
-import common
 from plumbing import settings
-from plumbing.moved import MOVED
+from plumbing.config import load_config
+from plumbing.launch import launch
 
 
 def pasted(script):
@@ -118,7 +118,8 @@ def test_the_distributed_helpers_are_identical():
         )
 
 
-FLOORS = ["plumbing", "models", "common", "tasks.kit", "tasks"]  # from the bottom; then the scripts
+CORE = ["common", *(f"models.{name}" for name in "lora decoder rows sampler soap".split())]
+FLOORS = ["plumbing", "models", "tasks.kit", "tasks"]  # from the bottom; then the scripts
 SOURCES = [
     *ROOT.glob("[a-z]*.py"),
     *(p for f in ("plumbing", "models", "tasks") for p in (ROOT / f).rglob("*.py")),
@@ -139,6 +140,8 @@ def imported(source):
 
 def floor_of(name):
     """None for a name from outside the project."""
+    if f"{name}.".startswith(tuple(f"{module}." for module in CORE)):
+        return -1  # below them all
     for floor, package in enumerate(FLOORS):
         if f"{name}.".startswith(f"{package}."):
             return floor
@@ -147,12 +150,8 @@ def floor_of(name):
 
 def upward_imports(module, source):
     highest = min(floor_of(module), len(FLOORS) - 1)  # no script imports another
-    old_names = tuple(f"{name}." for name in MOVED)
-    return [
-        name
-        for name in imported(source)
-        if (floor_of(name) or 0) > highest or f"{name}.".startswith(old_names)
-    ]
+    ours = [name for name in imported(source) if floor_of(name) is not None]
+    return [name for name in ours if floor_of(name) > highest]
 
 
 def test_each_floor_imports_only_those_below_it():
@@ -164,13 +163,13 @@ def test_each_floor_imports_only_those_below_it():
 @pytest.mark.parametrize(
     ("module", "line"),
     [
-        ("models.lm", "import common"),
-        ("models.lm", "def f():\n    from common import rng"),
-        ("plumbing.run", "from models import lora"),
+        ("models.lm", "def f():\n    from tasks import sums"),
+        ("plumbing.run", "from models import lm"),
+        ("models.sampler", "from models import cpu"),
+        ("common", "from plumbing.messages import say"),
         ("common", "from tasks.kit.files import Row"),
         ("tasks.kit.rewards", "from tasks import answers"),
         ("flow_dpo", "import grpo"),
-        ("grpo", "from tasks.config import RunConfig"),
     ],
 )
 def test_an_upward_import_is_noticed(module, line):
@@ -212,7 +211,7 @@ print(loss.item())
 def test_help_and_docs_list_every_key(script, monkeypatch, capsys):
     module, docs = importlib.import_module(script), (ROOT / "docs/config.md").read_text()
     monkeypatch.setattr(sys, "argv", [f"{script}.py", "--help"])
-    common.launch(module.main, module.Config)
+    launch(module.main, module.Config)
     shown = capsys.readouterr().out
     for key, default, meaning in settings.describe(module.Config):
         assert f"{key}={default}" in shown and meaning in shown
@@ -223,7 +222,7 @@ def test_help_and_docs_list_every_key(script, monkeypatch, capsys):
 def test_shipped_configs_load(path, tmp_path):
     script = next(script for script in SCRIPTS if path.stem.startswith(script))
     assert (
-        common.load_config(
+        load_config(
             importlib.import_module(script).Config, [str(path), f"out_dir={tmp_path}"]
         ).steps
         > 1

@@ -5,8 +5,9 @@ import random
 import pytest
 from helpers import refusal
 
-from common import Completion, RunConfig
+from models.sampler import Completion
 from models.tokenizer import CharTokenizer
+from plumbing.config import RunConfig
 from plumbing.plugins import load_task
 from tasks.answers import matches
 from tasks.kit.files import Row

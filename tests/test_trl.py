@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from helpers import VARIED, assert_same_gradient, gradients, logged, randomise, write_rows
+from helpers import VARIED, assert_same_gradient, gradients, logged, randomise, replay, write_rows
 from rewards import varied
-
-import common
 
 pytestmark = pytest.mark.slow
 SETTINGS = {
@@ -86,8 +84,6 @@ def base_as_reference(monkeypatch):
 def test_grpo_gradient(theirs, ours, checkpoint, tmp_path, monkeypatch):
     from trl import GRPOConfig, GRPOTrainer
 
-    from models.prefix import completion_logprobs
-
     rows = [
         {"prompt": [{"role": "user", "content": text}]}
         for text in ("the cat sat on the mat", "hello")
@@ -99,14 +95,6 @@ def test_grpo_gradient(theirs, ours, checkpoint, tmp_path, monkeypatch):
 
     def trl_generate(prompt_ids, *args, **kwargs):
         return [fixed(prompt)[n % 4] for n, prompt in enumerate(prompt_ids)], None, None
-
-    def our_generate(model, tokenizer, prompts, rngs, cap, temperature, *rest):
-        ids = trl_generate(prompts)[0]
-        logp = completion_logprobs(model, prompts, ids, temperature).tolist()
-        return [
-            common.Completion(i, p[: len(i)], [True] * len(i), tokenizer.decode(i), i[-1] == 0)
-            for i, p in zip(ids, logp, strict=True)
-        ]
 
     def same_completions(trainer):
         trainer._generate_single_turn = trl_generate
@@ -129,7 +117,7 @@ def test_grpo_gradient(theirs, ours, checkpoint, tmp_path, monkeypatch):
         reward_funcs=varied,
     )
 
-    monkeypatch.setattr(common, "generate", our_generate)
+    replay(monkeypatch, lambda n, prompt: fixed(prompt)[n % 4])
     words = [
         "grpo_hf",
         f"model={checkpoint('llama')}",

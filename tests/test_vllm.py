@@ -49,6 +49,8 @@ class Server(ThreadingHTTPServer):
             logp = (logits[0, -1] / body["temperature"]).log_softmax(dim=0)
             ids.append(torch.multinomial(logp.exp(), 1, generator=generator).item())
             wrong = self.fault == "mismatched" and len(self.names) > 2
+            if self.fault == "raw":
+                logp = logits[0, -1].log_softmax(dim=0)
             logprobs.append(logp[ids[-1]].item() + self.offset - wrong)
         self.sampled += 1
         return {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
@@ -126,6 +128,11 @@ def test_a_failing_server_is_named_and_loses_no_step(fault, said, servers, tmp_p
     assert (tmp_path / "run/checkpoints/step-00000002.safetensors").exists()
     call("grpo", *words(servers[:1], tmp_path / "run"))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_server_that_leaves_the_temperature_out_of_its_logprobs_is_refused(servers, tmp_path):
+    servers[0].fault = "raw"
+    assert "without the temperature" in refusal(call, "grpo", *words(servers[:1], tmp_path))
 
 
 @pytest.mark.parametrize("word", ["top_p=0.9", "explore=true", "lora_rank=0", "task=guess"])

@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 import common
-from common import batches, gather, rng, shard
+from common import batches, rng
 from models import audio
 from models.average import Average
 from models.tiny_audio import TINY_MODELS
 from plumbing import outputs, results, storage
 from plumbing.messages import progress, warn
+from plumbing.metrics import averages, standard_errors
 from plumbing.plugins import load_task
+from plumbing.ranks import compute_dtype, gather, shard
+from plumbing.results import answers_a_file, report_eval, report_samples
+from plumbing.run import Run
 from plumbing.settings import Count, NonNegative
 from tasks.kit.captions import load_captions, write_wav
 from tasks.kit.rewards import Rewards
@@ -116,7 +120,7 @@ def new_average(cfg: ClipConfig, model: Any) -> Average:
 
 def dtype_on(cfg: ClipConfig, device: torch.device) -> torch.dtype:
     """What the model multiplies in."""
-    return common.compute_dtype(cfg, device, tiny=cfg.model in TINY_MODELS)
+    return compute_dtype(cfg, device, tiny=cfg.model in TINY_MODELS)
 
 
 def predict(cfg: ClipConfig, model: Any, x: Tensor, t: Tensor, condition: Any) -> Tensor:
@@ -247,29 +251,29 @@ def evaluate(
     spreads = []
     if cfg.eval_samples > 1:
         spreads = [{"variety": group.var(dim=0).mean().sqrt().item()} for group in latents]
-    metrics = common.averages(records) | common.averages(gather(spreads))
-    metrics |= common.standard_errors(records, cfg.eval_samples, ["reward", "judge_accuracy"])
+    metrics = averages(records) | averages(gather(spreads))
+    metrics |= standard_errors(records, cfg.eval_samples, ["reward", "judge_accuracy"])
     return metrics, records
 
 
-def log_evaluation(cfg: ClipConfig, setup: Setup, run: common.Run, model: Any, step: int) -> None:
+def log_evaluation(cfg: ClipConfig, setup: Setup, run: Run, model: Any, step: int) -> None:
     metrics, records = evaluate(cfg, setup, model, save=f"eval-{step:06d}")
     run.log_eval(step, metrics, records)
     list_wavs(run, step, "eval", records)
 
 
-def training_folder(run: common.Run, step: int) -> str:
+def training_folder(run: Run, step: int) -> str:
     """Where this step's first clips go, or "" if none are kept."""
     return f"train-{step:06d}" if run.due(step, run.cfg.show_every) else ""
 
 
-def log_step(run: common.Run, step: int, metrics: dict[str, float], records: list[Record]) -> None:
+def log_step(run: Run, step: int, metrics: dict[str, float], records: list[Record]) -> None:
     run.log(step, "train", metrics, show=["reward", "loss"])
     run.log_samples(step, "train", records)
     list_wavs(run, step, "train", records)
 
 
-def list_wavs(run: common.Run, step: int, split: str, records: list[Record]) -> None:
+def list_wavs(run: Run, step: int, split: str, records: list[Record]) -> None:
     saved = [record for record in records if "file_name" in record]
     run.append(WAV_LIST, [{"step": step, "split": split} | record for record in saved])
 
@@ -278,16 +282,16 @@ def use_trained(cfg: ClipConfig, setup: Setup, device: torch.device) -> None:
     """mode=eval, mode=sample or mode=export."""
     model = load_trained(cfg, setup, device)
     if cfg.mode == "eval":
-        common.report_eval(cfg, *evaluate(cfg, setup, model))
+        report_eval(cfg, *evaluate(cfg, setup, model))
     elif cfg.mode == "export":
         audio.save_model(cfg, model, "export")
     else:
         names = (f"sample-{n}" for n in itertools.count(1))
         unused = next(name for name in names if not (cfg.folder / "audio" / name).exists())
-        rows = setup.held_out if common.answers_a_file(cfg) else setup.held_out[:4]
+        rows = setup.held_out if answers_a_file(cfg) else setup.held_out[:4]
         _, records = rollouts(cfg, setup, model, rows, 1, 0, save=gather([unused])[0])
         samples = []
         for record in gather(records):
             path = cfg.folder / "audio" / record["file_name"]
             samples.append({"prompt": record["prompt"], "wrote": str(path)})
-        common.report_samples(cfg, samples)
+        report_samples(cfg, samples)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from common import Completion
+from models.sampler import Completion
 from models.tokenizer import Tokenizer
 from plumbing.event_loop import Failure, attempt, settle
 from plumbing.messages import UserError, say, warn
@@ -22,6 +22,7 @@ from plumbing.plugins import blame, load_function
 from tasks.kit import prompts, tool_calls
 from tasks.kit.episodes import Episode
 from tasks.kit.files import Row
+from tasks.kit.layouts import find_prompt
 from tasks.kit.problems import Problem
 from tasks.kit.rewards import TEXT_INPUTS, Rewards
 
@@ -50,7 +51,7 @@ def takes_plain_turns(instance: Any) -> bool:
 
 def environment_row(row: Row) -> Row:
     """A row may have no prompt, if the environment's `reset` gives one."""
-    if not prompts.find_prompt(row):
+    if not find_prompt(row):
         row["prompt"] = [{"role": "user", "content": ""}]
     return prompts.prompt_row(row)
 

@@ -13,7 +13,7 @@ import copy
 import inspect
 from typing import Any
 
-from common import Completion
+from models.sampler import Completion
 from models.tokenizer import Messages, Tokenizer
 from plumbing.event_loop import Failure, attempt
 from plumbing.plugins import blame

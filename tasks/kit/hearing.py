@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from models import matmul
+from models import cpu
 from plumbing.messages import UserError, first_line, require
 
 
@@ -49,9 +49,7 @@ def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
         )
     except Exception as error:
         raise UserError(f"{name} did not load as a {model_class}: {first_line(error)}") from error
-    for layer in model.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = matmul.Linear  # the same layer, but twice as fast on some processors
+    cpu.speed_up(model)
     # If the run uses a GPU, "cuda" is this rank's own.
     device = "cuda" if torch.cuda.is_initialized() else "cpu"
     return model.eval().requires_grad_(False).to(device), processor

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from models.sampler import FREE
 from models.tokenizer import Tokenizer
 from plumbing.event_loop import Failure, attempt, settle
 
@@ -51,12 +52,15 @@ class Session:
         self.ended = False
 
     def next(self, token: int) -> int:
-        """Given the token that the model drew, return the one that goes into the sequence."""
+        """Take the row's latest token. Returns the one that must follow it, or FREE."""
+        self.sampled.append(not self.queue)
         if self.queue:
-            self.sampled.append(False)
-            return self.queue.popleft()
+            self.queue.popleft()
+        else:
+            self.read(token)
+        return self.queue[0] if self.queue else FREE
 
-        self.sampled.append(True)
+    def read(self, token: int) -> None:
         self.written.append(token)
         if token in self.tokenizer.eos_ids:
             self.ended = True
@@ -67,7 +71,6 @@ class Session:
             last_marker = max(self.tools.functions, key=before_stop.rfind)
             if last_marker in before_stop:
                 self.call(last_marker, payload=before_stop.rpartition(last_marker)[2])
-        return token
 
     def has_written_stop(self) -> bool:
         most_tokens = len(self.tools.stop.encode())  # a token is a byte at least

@@ -1,0 +1,289 @@
+"""One decoder for Llama, Qwen2, Qwen3 and our tiny transformer, with Hugging Face's weight names.
+
+    token ids -> embedding -> block -> ... -> block -> norm -> head -> logits
+
+    block:    x = x + attention(norm(x))      tokens read from the tokens before them
+              x = x + mlp(norm(x))            each token is worked on alone
+
+One thing differs from the textbook. x is not (rows, tokens, width) with padding, but a flat list of
+tokens, (N, D), and the decoder does not know which row a token is in. It is handed a function that
+does, `attend`. So the same blocks serve training (rows.py) and sampling (sampler.py).
+
+Shapes: B rows, T tokens of a reply, N tokens in all, D hidden width, V vocabulary, H query heads,
+K key/value heads, E head width.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from models.rows import Head, Ids, Rows, chunked_logprobs, compiled, pad
+
+Config = dict[str, Any]  # the contents of a checkpoint's config.json
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (N, H, E)
+Batch = TypeVar("Batch")
+
+
+class LM(nn.Module):
+    """What a training loop asks of a language model. A model adds `forward` and `head`."""
+
+    config: Config
+    vocab_size: int
+    head: Any  # (N, D) -> logits (N, V). It stands apart, to run only where logits are needed
+    # Of the matrix products. Trained weights stay float32: bfloat16 would round a small step away.
+    compute_dtype = torch.float32
+    checkpointing = False  # recompute activations in the backward pass instead of keeping them
+    compiles = False  # use torch.compile, and CUDA graphs in the sampler
+    is_flat = True  # a model that cannot take a flat list brings its own `read` and `own_cache`
+    recordable = False  # it obeys the two rules of a CUDA graph: see sampler.py
+
+    def head_for_chunks(self) -> Head:
+        return self.head
+
+    def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
+        """The hidden state that predicts each reply token, one reply after another: (N, D)."""
+        rows = Rows(prompts, replies, self.device)
+        hidden = self.forward(rows.ids, rows.positions, rows.attend)
+        return hidden.index_select(0, rows.predictors)
+
+    def logprobs(
+        self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
+    ) -> Tensor:
+        """log p of every reply token, given all before it: (B, T), with 0 as padding."""
+        targets, mask = pad(replies, self.device)
+        logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
+        return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
+
+    def each_pass(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Loop over this when each turn of the loop calls `logprobs` once.
+
+        Here it is a plain loop. A sharded model adds empty passes, because its ranks lend each
+        other their layers and so must all make the same number.
+        """
+        return iter(batches)
+
+    @property
+    def network(self) -> nn.Module:
+        """The module whose parameter names are those of the checkpoint."""
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+# --------------------------------------------------------------------------------------------------
+# The network
+
+
+class Decoder(LM):
+    recordable = True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.vocab_size = config["vocab_size"]
+        width = config["hidden_size"]
+        depth = config["num_hidden_layers"]
+
+        self.model: Any = nn.Module()  # checkpoints keep all but the head under "model."
+        self.model.embed_tokens = nn.Embedding(self.vocab_size, width)
+        self.model.layers = nn.ModuleList(Block(config) for _ in range(depth))
+        self.model.norm = RMSNorm(width, config)
+        self.lm_head: Any = Linear(width, self.vocab_size, bias=False)
+        if config.get("tie_word_embeddings"):
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+        # Not a buffer: casting the model to bfloat16 must not round the angles.
+        self.frequencies = rope_frequencies(config)
+
+    def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Token ids (N,) and their positions in their rows (N,) -> hidden states (N, D)."""
+        self.frequencies = self.frequencies.to(ids.device)
+        angles = positions[:, None, None] * self.frequencies  # (N, 1, E / 2)
+        cos = angles.cos().tile(2)  # (N, 1, E)
+        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+        x = self.model.embed_tokens(ids).float()
+        for i, block in enumerate(self.model.layers):
+            inputs = (x, cos, sin, functools.partial(attend, i), self.compute_dtype, self.compiles)
+            if self.checkpointing and torch.is_grad_enabled():
+                # Activation checkpointing: keep only the block's input, and run it again later.
+                x = checkpoint(block, *inputs, use_reentrant=False)
+            else:
+                x = block(*inputs)
+        return self.model.norm(x).to(self.compute_dtype)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    def head_for_chunks(self) -> Head:
+        """The head is by far the largest matrix, so cast it once and not for every chunk."""
+        weight = self.lm_head.weight.to(self.compute_dtype)
+        return lambda hidden: self.lm_head.product(hidden, weight)
+
+
+class Block(nn.Module):
+    """Its two branches compute in `dtype`, which may be bfloat16. Their sum, x, stays float32."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config["hidden_size"], config)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config["hidden_size"], config)
+        self.mlp = MLP(config)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Any, dtype: torch.dtype, compiles: bool
+    ) -> Tensor:
+        # Only `attend` knows of rows. The halves around it see just N tokens, so one compiled
+        # version of each serves every block and every batch.
+        q, k, v = compiled(Block.before_attention, compiles)(self, x, cos, sin, dtype)
+        y = attend(q, k, v)
+        return compiled(Block.after_attention, compiles)(self, x, y)
+
+    def before_attention(
+        self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.self_attn(self.input_layernorm(x).to(dtype))
+        return rotate(q, cos, sin).to(dtype), rotate(k, cos, sin).to(dtype), v
+
+    def after_attention(self, x: Tensor, y: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(y.flatten(1))
+        return x + self.mlp(self.post_attention_layernorm(x).to(y.dtype))
+
+
+class Attention(nn.Module):
+    """Attention's weights. Several query heads may share a key/value head (GQA)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config["hidden_size"]
+        H, K, E = head_sizes(config)
+        self.head_width = E
+
+        # Qwen2 differs from Llama by biases on q, k and v, and Qwen3 by a norm on q and k.
+        is_qwen2 = config["model_type"] == "qwen2"
+        is_qwen3 = config["model_type"] == "qwen3"
+        bias = config.get("attention_bias", False)
+        self.q_proj = Linear(width, H * E, bias or is_qwen2)
+        self.k_proj = Linear(width, K * E, bias or is_qwen2)
+        self.v_proj = Linear(width, K * E, bias or is_qwen2)
+        self.o_proj = Linear(H * E, width, bias and not is_qwen2)
+        self.q_norm = RMSNorm(E, config) if is_qwen3 else nn.Identity()
+        self.k_norm = RMSNorm(E, config) if is_qwen3 else nn.Identity()
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token makes a query (what it looks for), a key (what it has) and a value."""
+        by_head = (x.size(0), -1, self.head_width)
+        q, k, v = [part.view(by_head) for part in self.project(x)]  # (N, H or K, E)
+        return self.q_norm(q), self.k_norm(k), v
+
+
+class MLP(nn.Module):
+    """SwiGLU: down(silu(gate(x)) * up(x))."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config["hidden_size"]
+        inner = config["intermediate_size"]
+        bias = config.get("mlp_bias", False)
+        self.gate_proj = Linear(width, inner, bias)
+        self.up_proj = Linear(width, inner, bias)
+        self.down_proj = Linear(inner, width, bias)
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        return self.gate_proj(x), self.up_proj(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.project(x)
+        return self.down_proj(F.silu(gate) * up)
+
+
+class Linear(nn.Linear):
+    """Computes in its input's dtype, so float32 weights can be trained with bfloat16 products."""
+
+    @staticmethod
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight.to(x.dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.product(x, self.weight)
+        return y if self.bias is None else y + self.bias.to(x.dtype)
+
+    def stacked(self, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """For the sampler: one product with all these weights, which are cast now and for good."""
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        weight = weight.to(dtype)
+        return lambda x: self.product(x, weight)
+
+
+class RMSNorm(nn.RMSNorm):
+    """x / sqrt(mean(x^2) + eps) * weight, always in float32."""
+
+    def __init__(self, width: int, config: Config) -> None:
+        super().__init__(width, config.get("rms_norm_eps", 1e-6))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
+
+
+def head_sizes(config: Config) -> tuple[int, int, int]:
+    """H, K and E"""
+    H = config["num_attention_heads"]
+    K = config.get("num_key_value_heads") or H
+    E = config.get("head_dim") or config["hidden_size"] // H
+    return H, K, E
+
+
+# --------------------------------------------------------------------------------------------------
+# Rotary position embeddings, or RoPE (Su et al. 2021, arXiv 2104.09864)
+#
+# Pair up a head's channels, and treat each pair as a point in a plane. A token at position m turns
+# each of its pairs by the angle m * frequency. The dot product of a query at m and a key at n then
+# depends only on m - n. Fast pairs tell neighbours apart, and slow ones measure long distances.
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn every head of x (N, heads, E). Channel i is paired with channel i + E / 2.
+
+    A pair (a, b) becomes (a cos - b sin, b cos + a sin). `sin` already carries the minus sign.
+    """
+    partners = x.roll(x.size(-1) // 2, dims=-1)  # (b, a)
+    return (x * cos).addcmul_(partners, sin)
+
+
+def rope_frequencies(config: Config) -> Tensor:
+    """Radians a position for each pair of channels, from 1 down to about 1 / theta: (E / 2,)."""
+    rope = rope_settings(config)
+    _, _, E = head_sizes(config)
+    exponents = torch.arange(0, E, 2, device="cpu").float() / E
+    frequencies = 1.0 / rope["rope_theta"] ** exponents
+    if rope["rope_type"] != "llama3":
+        return frequencies
+
+    # Llama 3.1 reads longer texts than it was first trained on. A pair that turned few times in
+    # the original context is slowed by `factor`, one that turned many times is left alone, and
+    # those in between are blended.
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    few = rope["low_freq_factor"]
+    many = rope["high_freq_factor"]
+    fast = ((turns - few) / (many - few)).clamp(0, 1)
+    return fast * frequencies + (1 - fast) * frequencies / rope["factor"]
+
+
+def rope_settings(config: Config) -> dict[str, Any]:
+    """transformers 4 keeps these in rope_theta and rope_scaling, and 5 in rope_parameters."""
+    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
+    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope.setdefault("rope_type", rope.get("type", "default"))  # "type" is its older name
+    return rope
