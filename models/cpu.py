@@ -21,7 +21,7 @@ from models.decoder import Linear
 CPU_INFO = Path("/proc/cpuinfo")
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 IS_AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
-USE_ONEDNN = IS_AMD and CAPABILITY == "AVX512" and torch.backends.mkldnn.is_available()
+USE_ONEDNN = IS_AMD and CAPABILITY == "AVX512"
 HAS_FBGEMM = CAPABILITY.startswith("AVX") and torch.backends.quantized.engine in ("x86", "fbgemm")
 
 SMALLEST = 1 << 16  # weights in a matrix. Below this, setting either up costs more than it saves

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.rows import Head, Ids, Rows, chunked_logprobs, compiled, pad
+from models.rows import Ids, Rows, chunked_logprobs, compiled, pad
 
 Config = dict[str, Any]  # the contents of a checkpoint's config.json
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (N, H, E)
@@ -42,9 +42,6 @@ class LM(nn.Module):
     compiles = False  # use torch.compile, and CUDA graphs in the sampler
     is_flat = True  # a model that cannot take a flat list brings its own `read` and `own_cache`
     recordable = False  # it obeys the two rules of a CUDA graph: see sampler.py
-
-    def head_for_chunks(self) -> Head:
-        return self.head
 
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
@@ -122,11 +119,6 @@ class Decoder(LM):
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
-
-    def head_for_chunks(self) -> Head:
-        """The head is by far the largest matrix, so cast it once and not for every chunk."""
-        weight = self.lm_head.weight.to(self.compute_dtype)
-        return lambda hidden: self.lm_head.product(hidden, weight)
 
 
 class Block(nn.Module):

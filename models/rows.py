@@ -29,7 +29,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 Ids = Sequence[int]
-Head = Callable[[Tensor], Tensor]  # hidden states (N, D) -> logits (N, V)
 
 
 class Rows:
@@ -177,20 +176,29 @@ def chunked_logprobs(model: Any, hidden: Tensor, targets: Tensor, temperature: f
     """target_logprobs(model.head(hidden), targets, temperature), in far less memory.
 
     For 8 x 1,024 tokens and a vocabulary of 150,000, the logits alone would take 5 GB. So take a
-    chunk of tokens at a time, and let the backward pass compute each chunk's logits again.
+    chunk of tokens at a time, and keep no chunk's logits for the backward pass.
     """
-    head = model.head_for_chunks()
     pick = compiled(target_logprobs, model.compiles)
 
     def plain(hidden: Tensor, targets: Tensor) -> Tensor:
-        return pick(head(hidden), targets, temperature)
+        return pick(model.head(hidden), targets, temperature)
+
+    def with_slope(hidden: Tensor, targets: Tensor) -> Tensor:
+        # With a frozen head, a log p depends on its own hidden state alone. So take that gradient
+        # now, and return the tangent line: it has the same value and the same gradient.
+        point = hidden.detach().requires_grad_()
+        logp = plain(point, targets)
+        [slope] = torch.autograd.grad(logp.sum(), point)
+        return logp.detach() + ((hidden - hidden.detach()) * slope).sum(dim=1)
+
+    # If the head is trained too, the backward pass computes each chunk's logits again.
+    one_chunk: Any = functools.partial(checkpoint, plain, use_reentrant=False)
+    if hidden.requires_grad and not model.head(hidden[:0].detach()).requires_grad:
+        one_chunk = with_slope
 
     # A chunk's logits, in float32, fill a 128th of the spare memory.
     size = max(spare_memory(model.device) // 128 // (4 * model.vocab_size), FEWEST_TOKENS)
-    if len(hidden) <= size:
-        return plain(hidden, targets)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    return torch.cat([checkpoint(plain, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat(list(map(one_chunk, hidden.split(size), targets.split(size))))
 
 
 @functools.cache

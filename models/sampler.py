@@ -96,13 +96,13 @@ def decode(
     temperature: float = 1.0,  # 0 is greedy
     top_p: float = 1.0,
     noise: float = 0.0,  # the std of a random offset that a row adds to its logits throughout
-    tools: Any = None,  # with these, a row can call one
+    tools: Any = None,  # makes a row's session, through which it can call tools
 ) -> list[Completion]:
     """The decoding loop: one token for every row at a time."""
     B = len(prompts)
     device = model.device
     cache = (KVCache if model.is_flat else model.own_cache)(model, prompts, max_new_tokens)
-    sessions: Any = [tools.session(tokenizer) if tools else None for _ in prompts]
+    sessions: Any = [tools() if tools else None for _ in prompts]
 
     # All the tensors that a step reads and writes.
     offsets = torch.zeros(B, 1, device=device)

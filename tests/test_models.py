@@ -147,10 +147,12 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
 
     model = tiny(kind)
     model.lm_head = type(model.lm_head)(16, TOKENIZER.size)
-    model.head_for_chunks = lambda: model.head
     model.lm_head.bias.data[[257, 258]] += 4  # make the markers likely
     drawn = sample(
-        model, PROMPTS * 2, temperature=0.7, tools=Tools({"<calc>": lambda _: "RESULT"}, "<stop>")
+        model,
+        PROMPTS * 2,
+        temperature=0.7,
+        tools=lambda: Tools({"<calc>": lambda _: "RESULT"}, "<stop>").session(CharTokenizer()),
     )
     assert_sampler_agrees_with_trainer(model, PROMPTS * 2, drawn, 0.7)
     assert sum(len(c.tool_calls) for c in drawn) > 4
