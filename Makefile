@@ -17,8 +17,10 @@ quick: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/mypy __init__.py
+	@# mypy knows a package by its folder's name, so it gets a copy under that name.
+	rm -rf .venv/lint && mkdir -p .venv/lint/plainloop
+	cp -R *.py inputs models plumbing tasks .venv/lint/plainloop && cp -R bench .venv/lint
+	cd .venv/lint && rm plainloop/plainloop.py && ../bin/mypy --config-file ../../pyproject.toml .
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed
@@ -41,5 +43,4 @@ gpu-bench: .venv/.dev
 
 .venv/.dev: .venv/.base pyproject.toml
 	$(BIN)/python -m pip install -e ".[dev]"
-	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/tokenizers-1 tokenizers==1.0.0
 	touch $@

@@ -49,15 +49,14 @@ Departures from the paper. It tunes image models, and adds noise to every step. 
 `noisy_steps` get noise and a gradient. As in its code, log p and the KL are means over the latent,
 and the KL leaves out a factor of 1 / |dt|.
 
-Read `flow_grpo_loss`, then `sample_paths` and `train`. tasks/kit/clips.py, which you can skip,
-scores the clips and writes wav files. Shapes: P prompts, G clips of each, B clips in a pass,
-K noisy steps, ... the model's own latent shape.
+Read `flow_grpo_loss`, then `train` and `sample_paths`. inputs/audio_clips.py scores the clips and
+writes wav files. Shapes: P prompts, G clips of each, B clips in a pass, K noisy
+steps, ... the model's own latent shape.
 """
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -66,23 +65,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import common
-from common import batches, rng
-from models import audio, lora
-from plumbing.launch import launch
-from plumbing.messages import UserError
-from plumbing.metrics import averages
-from plumbing.ranks import gather, pick_device
-from plumbing.run import Run
-from plumbing.settings import Count, Fraction, NonNegative, Positive
-from tasks.kit import clips
-from tasks.kit.clips import Setup, prepare
+from plainloop import common
+from plainloop.common import batches
+from plainloop.inputs.audio_clips import Clips
+from plainloop.models import lora
+from plainloop.models.audio import sampler
+from plainloop.models.audio.average import Average
+from plainloop.models.audio.loading import FlowConfig
+from plainloop.plumbing.launch import launch
+from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.metrics import as_records, averages
+from plainloop.plumbing.ranks import gather, pick_device
+from plainloop.plumbing.run import Run
+from plainloop.plumbing.settings import Count, Fraction, NonNegative, Positive
 
 LARGEST_ADVANTAGE = 5.0  # one freak reward must not take over the gradient
 
 
 @dataclass
-class Config(clips.ClipConfig):
+class Config(FlowConfig):
     """Flow-GRPO's own keys. `--help` lists them with those for the model, the data and the run."""
 
     prompts_per_step: Count = 8  # P, over all ranks
@@ -148,7 +149,86 @@ def step_kl(mean: Tensor, ref_mean: Tensor, sigma: float) -> Tensor:
 
 
 # --------------------------------------------------------------------------------------------------
-# Data and rollouts
+# Training
+
+
+def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> None:
+    # The reference is the model at step 0, so copy it before `steps` restores a checkpoint.
+    reference = lora.frozen_copy(model) if cfg.beta else None
+    params = [p for p in model.parameters() if p.requires_grad]
+    optimizer = common.make_optimizer(cfg, model)
+    path = schedule(sampler.time_grid(model, cfg.euler_steps), cfg.noise_level, cfg.noisy_steps)
+    count = cfg.prompts_per_step * cfg.group_size * cfg.noisy_steps  # the loss is a mean over these
+
+    def sample(prompts: list[str], rngs: list[np.random.Generator]) -> list[Tensor]:
+        return sample_paths(
+            model, sampler.guided_velocity(model, prompts, cfg.guidance), path, rngs
+        )
+
+    for step in run.steps(model, optimizer, average.mean):
+        # 1. Sample G clips for each of P prompts, and score them. This rank has the points on the
+        # way to its own clips, by number, and the scores of all.
+        drawn = common.draw_rows(len(clips.train), cfg.prompts_per_step, cfg.seed, step)
+        rows = [clips.train[i] for i in drawn]
+        ways, records = clips.training_rollouts(run, model, sample, rows, cfg.group_size)
+        run.lap("generate")  # a stopwatch, for the log
+
+        # 2. Compare each reward with the others of its group. Divide by the std of the whole batch:
+        # a group whose clips all sound alike should not have its tiny differences blown up.
+        rewards = common.reward_table(records, cfg.group_size)  # (P, G)
+        advantages = common.group_advantages(rewards, scale="batch").flatten()
+        advantages = advantages.clamp(-LARGEST_ADVANTAGE, LARGEST_ADVANTAGE)
+
+        # For each micro-batch and noisy step, the first update keeps what later ones need.
+        old_logp: dict[tuple[int, int], Tensor] = {}
+        ref_means = {}
+        updates = []
+        for _ in range(cfg.updates_per_rollout):
+            # 3. Gradient accumulation. Go back to each point where a clip took a noisy step, and
+            # ask the model how likely that step is. All steps of a clip share its advantage.
+            for b, batch in enumerate(batches(list(ways), cfg.micro_batch)):
+                points = torch.stack([ways[i] for i in batch], dim=1)  # (K + 2, B, ...)
+                prompts = [records[i]["prompt"] for i in batch]
+                velocity = sampler.guided_velocity(model, prompts, cfg.guidance)
+                if reference is not None and b not in ref_means:
+                    # Where the starting model would have stepped to, from the same points.
+                    ref_velocity = sampler.guided_velocity(reference, prompts, cfg.guidance)
+                    ref_means[b] = [
+                        step_mean(ref_velocity, points[k], path[k]) for k in range(cfg.noisy_steps)
+                    ]
+
+                for k in range(cfg.noisy_steps):
+                    mean = step_mean(velocity, points[k], path[k])
+                    logp = step_logp(points[k + 1], mean, path[k].std)
+                    old_logp.setdefault((b, k), logp.detach())  # these weights did the sampling
+                    kl = step_kl(mean, ref_means[b][k] if ref_means else mean, path[k].sigma)
+                    losses, clamped = flow_grpo_loss(
+                        logp,
+                        old_logp[b, k],
+                        advantages[batch].to(logp),
+                        kl,
+                        cfg.beta,
+                        cfg.ratio_eps,
+                    )
+                    loss = losses.sum() / count
+                    loss.backward()
+                    updates += as_records({"loss": losses, "kl": kl, "clip_fraction": clamped})
+
+            # 4. Sum over the ranks, cap the gradient's norm, and step. If every advantage is 0,
+            # skip the step, KL term included, so that Adam's momentum alone cannot move the model.
+            sync_gradients(params)
+            grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
+            if run.allows_update(grad_norm, has_signal=advantages.any()):
+                optimizer.step()
+            optimizer.zero_grad()
+        average.update(step)  # of the weights. It is what we evaluate and save
+
+        # 5. Log, and evaluate and save if it is time to.
+        run.end_step(averages(records + gather(updates)), records)
+
+
+# --------------------------------------------------------------------------------------------------
+# Sampling
 
 
 @dataclass
@@ -180,7 +260,7 @@ def schedule(times: list[float], noise_level: float, noisy_steps: int) -> list[S
     return steps
 
 
-def step_mean(velocity: common.Velocity, x: Tensor, step: Step) -> Tensor:
+def step_mean(velocity: sampler.Velocity, x: Tensor, step: Step) -> Tensor:
     """Where the model would have the step from x (B, ...) end, before any noise is added."""
     v = velocity(x, step.t)
     # Added noise would leave x noisier than the model expects, so take as much away. x holds noise
@@ -192,101 +272,21 @@ def step_mean(velocity: common.Velocity, x: Tensor, step: Step) -> Tensor:
     return x + (v + correction) * step.dt
 
 
-@torch.no_grad()
 def sample_paths(
-    model: Any, velocity: common.Velocity, steps: list[Step], rngs: list[np.random.Generator]
+    model: Any, velocity: sampler.Velocity, path: list[Step], rngs: list[np.random.Generator]
 ) -> list[Tensor]:
-    """Every point of B clips' ways, (B, ...) each: the starting noise first, the latents last."""
-    points = [common.draw_noise(model, rngs)]
-    for step in steps:
-        x_next = step_mean(velocity, points[-1], step)
+    """Points on the way to B clips, (B, ...) each. Noisy step k goes from point k to point k + 1.
+
+    Only those K + 1 are kept, and then the finished latents.
+    """
+    x = sampler.draw_noise(model, rngs)
+    points = [x]
+    for step in path:
+        x = step_mean(velocity, x, step)
         if step.sigma > 0:
-            x_next = x_next + step.std * common.draw_noise(model, rngs)
-        points.append(x_next)
-    return points
-
-
-@dataclass
-class Clip:
-    number: int  # its place among the step's P * G. It belongs to group number // G
-    prompt: str
-    points: Tensor  # (K + 1, ...) noisy step k went from points[k] to points[k + 1]
-
-
-def sample_groups(
-    cfg: Config, setup: Setup, model: Any, path_steps: list[Step], step: int, save: str
-) -> tuple[list[Clip], list[dict[str, Any]]]:
-    """Sample and score G clips for each of P prompts: (this rank's clips, all ranks' scores)."""
-    drawn = common.draw_rows(len(setup.train), cfg.prompts_per_step, cfg.seed, step)
-    rows = [setup.train[i] for i in drawn]
-    listener = clips.Listener(cfg, setup, model, rows, cfg.group_size, step, save)
-
-    sampled = []
-    for numbers in listener.batches():  # this rank's share of the clips
-        prompts = listener.prompts(numbers)
-        # Each clip has a generator of its own, so it takes the same way on any rank.
-        rngs = [rng(cfg.seed, "noise", step, i) for i in numbers]
-        points = sample_paths(model, clips.velocity_for(cfg, model, prompts), path_steps, rngs)
-        listener.hear(numbers, points[-1])  # decodes the latents to sound, and calls the rewards
-
-        trained_on = torch.stack(points[: cfg.noisy_steps + 1], dim=1)  # (B, K + 1, ...)
-        for number, prompt, own_points in zip(numbers, prompts, trained_on, strict=True):
-            sampled.append(Clip(number, prompt, own_points))
-    return sampled, gather(listener.records())
-
-
-@dataclass
-class MicroBatch:
-    """The clips of one forward pass, and all about them that stays fixed while the policy moves."""
-
-    prompts: list[str]
-    points: Tensor  # (B, K + 1, ...)
-    advantages: Tensor  # (B,)
-    ref_means: list[Tensor] = field(default_factory=list)  # K of (B, ...); empty if beta is 0
-    first_logp: dict[int, Tensor] = field(default_factory=dict)  # by noisy step
-
-    def old_logp(self, k: int, logp: Tensor) -> Tensor:
-        """log p_old of noisy step k, given the log p that this update has just computed."""
-        if k not in self.first_logp:  # the first update: the weights are still those that sampled
-            self.first_logp[k] = logp.detach()
-        return self.first_logp[k]
-
-    def kl(self, k: int, mean: Tensor, step: Step) -> Tensor:
-        if not self.ref_means:
-            return mean.new_zeros(len(mean))
-        return step_kl(mean, self.ref_means[k], step.sigma)
-
-
-def split_clips(cfg: Config, sampled: list[Clip], advantages: Tensor) -> list[MicroBatch]:
-    """Cut this rank's clips into forward passes. `advantages` covers all ranks' clips: (P * G,)."""
-    micro_batches = []
-    for part in batches(sampled, cfg.micro_batch):
-        points = torch.stack([clip.points for clip in part])
-        own_advantages = advantages[[clip.number for clip in part]].float().to(points.device)
-        micro_batches.append(MicroBatch([clip.prompt for clip in part], points, own_advantages))
-    return micro_batches
-
-
-@torch.no_grad()
-def add_reference(
-    cfg: Config, micro_batches: list[MicroBatch], reference: Any, noisy_steps: list[Step]
-) -> None:
-    """Where the starting model would have stepped to, from the points that the clips were at."""
-    for batch in micro_batches:
-        velocity = clips.velocity_for(cfg, reference, batch.prompts)
-        for k, step in enumerate(noisy_steps):
-            batch.ref_means.append(step_mean(velocity, batch.points[:, k], step))
-
-
-# --------------------------------------------------------------------------------------------------
-# Evaluation and logging. Both flow scripts evaluate alike, in `clips.evaluate`.
-
-
-def update_metrics(totals: Tensor, count: int, grad_norm: float) -> dict[str, float]:
-    """From this rank's sums of loss, KL and clamped steps to the figures of one update."""
-    by_rank = torch.tensor(gather([totals.tolist()]))  # (ranks, 3)
-    loss, kl, clipped = (by_rank.sum(dim=0) / count).tolist()
-    return {"loss": loss, "kl": kl, "clip_fraction": clipped, "grad_norm": grad_norm}
+            x = x + step.std * sampler.draw_noise(model, rngs)
+            points.append(x)
+    return [*points, x]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -295,140 +295,32 @@ def update_metrics(totals: Tensor, count: int, grad_norm: float) -> dict[str, fl
 
 def init_distributed(device: torch.device) -> None:
     """Join the other processes, or "ranks", that torchrun started, if there are any."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if "RANK" in os.environ and not dist.is_initialized():
         # NCCL carries tensors between GPUs. gloo carries all that lives on the CPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(hours=2))
 
 
-def sync_gradients(params: Sequence[Tensor]) -> None:
+def sync_gradients(params: list[Any]) -> None:
     """Add up the ranks' gradients, so that every rank takes the same step.
 
     Each rank has divided its loss by a count over all ranks, so this sum is the true mean.
     DistributedDataParallel would start sending during the backward pass, which is faster, but it
     averages the ranks equally and needs each of them to have rows.
     """
-    grads = []
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-        grads.append(p.grad)
-    if not dist.is_initialized():
-        return
-
-    # A large gradient is summed where it lies. The small ones travel together in one message,
-    # which is far faster than a message each.
-    small = []
-    for grad in grads:
-        if grad.numel() > 2**17:
-            dist.all_reduce(grad, dist.ReduceOp.SUM)
-        else:
-            small.append(grad)
-    if small:
-        message = torch.cat([grad.flatten() for grad in small])
-        dist.all_reduce(message, dist.ReduceOp.SUM)
-        sums = message.split([grad.numel() for grad in small])
-        for grad, total in zip(small, sums, strict=True):
-            grad.copy_(total.view_as(grad))
+    if dist.is_initialized():
+        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
+            pending.wait()
 
 
-# --------------------------------------------------------------------------------------------------
-# Training
-
-
-def train(cfg: Config, setup: Setup, device: torch.device) -> None:
-    run = Run(cfg, logs=[clips.WAV_LIST])
-    model = clips.load_model(cfg, setup, device)
-    # The reference is the model at step 0, so copy it before `begin` restores a checkpoint.
-    reference = lora.frozen_copy(model) if cfg.beta else None
-    params = [p for p in model.parameters() if p.requires_grad]
-    optimizer = common.make_optimizer(cfg, model)
-    # The weights jitter from step to step. What we evaluate and save is a moving average of them.
-    average = clips.new_average(cfg, model)
-    run.begin(model, optimizer, average.mean)
-
-    path_steps = schedule(
-        common.time_grid(model, cfg.euler_steps), cfg.noise_level, cfg.noisy_steps
-    )
-    noisy_steps = path_steps[: cfg.noisy_steps]
-    count = cfg.prompts_per_step * cfg.group_size * cfg.noisy_steps  # the loss is a mean over these
-
-    def log_evaluation(step: int) -> None:
-        clips.log_evaluation(cfg, setup, run, average.model(step), step)
-
-    eval_every = cfg.eval_every if setup.held_out else 0
-    if eval_every and run.owes_evaluation():
-        log_evaluation(run.state["step"])
-
-    for step in run.steps():
-        # 1. Sample G clips for each of P prompts, and score them.
-        wav_folder = clips.training_folder(run, step)
-        sampled, records = sample_groups(cfg, setup, model, path_steps, step, wav_folder)
-        run.lap("generate")  # a stopwatch, for the log
-
-        # 2. Compare each reward with the others of its group. Divide by the std of the whole batch:
-        # a group whose clips all sound alike should not have its tiny differences blown up.
-        rewards = common.reward_table(records, cfg.group_size)  # (P, G)
-        advantages = common.group_advantages(rewards, scale="batch").flatten()
-        advantages = advantages.clamp(-LARGEST_ADVANTAGE, LARGEST_ADVANTAGE)
-        micro_batches = split_clips(cfg, sampled, advantages)
-        if reference is not None:
-            add_reference(cfg, micro_batches, reference, noisy_steps)
-        run.lap("reference")
-
-        updates = []
-        for _ in range(cfg.updates_per_rollout):
-            # 3. Add up the gradient. Go back to each point where a clip took a noisy step, and ask
-            # the model how likely that step is. All steps of a clip share its advantage.
-            totals = torch.zeros(3, device=device)  # loss, KL and clamped steps, for the log
-            for batch in micro_batches:
-                velocity = clips.velocity_for(cfg, model, batch.prompts)
-                for k, noisy_step in enumerate(noisy_steps):
-                    mean = step_mean(velocity, batch.points[:, k], noisy_step)
-                    logp = step_logp(batch.points[:, k + 1], mean, noisy_step.std)
-                    kl = batch.kl(k, mean, noisy_step)
-                    losses, clamped = flow_grpo_loss(
-                        logp, batch.old_logp(k, logp), batch.advantages, kl, cfg.beta, cfg.ratio_eps
-                    )
-                    loss = losses.sum() / count
-                    loss.backward()
-                    totals += torch.stack([losses.sum(), kl.sum(), clamped.sum()]).detach()
-
-            # 4. Sum over the ranks, cap the gradient's norm, and step. If every advantage is 0,
-            # skip the step, KL term included, so that Adam's momentum alone cannot move the model.
-            sync_gradients(params)
-            grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm).item()
-            if advantages.any() and math.isfinite(grad_norm):
-                common.set_learning_rate(optimizer, cfg, step)
-                optimizer.step()
-                run.state["updates"] += 1
-            optimizer.zero_grad()
-            updates.append(update_metrics(totals, count, grad_norm))
-        average.update(step)
-        run.lap("update")
-
-        # 5. Log, evaluate, and save if it is time to.
-        metrics = averages(records + updates) | {"lr": common.learning_rate(cfg, step)}
-        clips.log_step(run, step, metrics, records)
-        if run.evaluation_due(step, eval_every):
-            log_evaluation(step)
-        run.end_step(step)
-
-    if run.finish():  # False if no update was ever made
-        audio.save_model(cfg, average.model(cfg.steps), "final")
-
-
-def main(cfg: Config) -> None:
+def main(cfg: Config) -> dict[str, Any]:
     # The device comes first, so that a reward which loads a model onto "cuda" gets this rank's GPU.
     device = pick_device(cfg.device)
     init_distributed(device)
-    setup = prepare(cfg)
-    if cfg.mode == "train":
-        train(cfg, setup, device)
-    else:
-        clips.use_trained(cfg, setup, device)  # evaluate, sample or export
+    return Clips(cfg).do(train, device)  # it also evaluates, samples and exports
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import importlib
 
 from bench.measure import ROOT, fill_in, table
-from plumbing.settings import describe
+from plainloop.plumbing.settings import describe
 
 LM = ("sft", "lm_dpo", "grpo", "reinforce")
 FLOW = ("flow_dpo", "flow_grpo")

@@ -7,7 +7,7 @@ from typing import Any
 import soundfile
 
 from bench.experiments import KL_WEIGHTS, folder_of, results
-from plumbing.plot import curve, pyplot, read_metrics
+from plainloop.plumbing.plot import curve, pyplot, read_metrics
 
 SEEDS = (0, 1, 2)
 

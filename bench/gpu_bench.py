@@ -27,9 +27,9 @@ import torch
 from bench.measure import ROOT, table
 from bench.random_models import QWEN_1_5B, TWO_LAYERS, random_model
 from bench.workloads import variety, write_rows
-from plumbing.config import load_config
-from plumbing.launch import run_main
-from plumbing.plot import read_metrics
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import run_main
+from plainloop.plumbing.plot import read_metrics
 
 CUDA = torch.cuda.is_available()
 SECONDS_A_SIDE = 270

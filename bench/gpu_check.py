@@ -25,16 +25,16 @@ from typing import Any
 
 import torch
 
-import common
 from bench.measure import ROOT
 from bench.random_models import TWO_LAYERS, random_model
 from bench.workloads import write_rows
-from models import lora, sampler
-from models.decoder import Decoder
-from models.rows import pad
-from plumbing.config import load_config
-from plumbing.launch import run_main
-from plumbing.plot import read_metrics
+from plainloop import common
+from plainloop.models import lora, sampler
+from plainloop.models.decoder import Decoder
+from plainloop.models.rows import pad
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import run_main
+from plainloop.plumbing.plot import read_metrics
 
 VARIETY = f"rewards={{{ROOT}/bench/workloads.py:variety: 1}}"
 TINY = {

@@ -8,14 +8,14 @@ import sys
 from typing import Any
 
 from bench.measure import end_turn
-from models import cpu
-from plumbing import run
+from plainloop.models import cpu
+from plainloop.plumbing import run
 
 
 class Run(run.Run):
-    def end_step(self, *args: Any, **kwargs: Any) -> Any:
+    def end_step(self, *args: Any, **kwargs: Any) -> None:
+        super().end_step(*args, **kwargs)  # first, since it stops the step's clock
         end_turn()
-        return super().end_step(*args, **kwargs)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from models.decoder import Decoder
-from plumbing import storage
+from plainloop.models.decoder import Decoder
+from plainloop.plumbing import storage
 
 TWO_LAYERS = {
     "hidden_size": 64,

@@ -18,8 +18,8 @@ from typing import Any
 from bench import figures
 from bench.experiments import FOLDER, SUITES, TINY, Suite, folder_of, python, results, run, span
 from bench.measure import ROOT, fill_in, table
-from plumbing.plot import read_metrics
-from tasks import mod10
+from plainloop.plumbing.plot import read_metrics
+from plainloop.tasks import mod10
 
 DOCS = ROOT / "docs"
 

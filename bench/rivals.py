@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import common
 import flow_dpo
 import grpo
 from bench.experiments import FOLDER, folder_of, python
 from bench.workloads import write_rows
-from models import lm
-from models.decoder import LM
-from plumbing.config import load_config
-from tasks.kit import clips
+from plainloop import common
+from plainloop.inputs import audio_clips as clips
+from plainloop.inputs.splits import split_rows
+from plainloop.models import loading
+from plainloop.models.audio import loading as audio
+from plainloop.models.decoder import LM
+from plainloop.plumbing.config import load_config
 
 CPU = torch.device("cpu")
 SEEDS = (0, 1, 2)
@@ -47,7 +49,7 @@ def next_token_logp(model: LM, prompts: list[list[int]], start: list[int]) -> Te
 def trec(folder: Path) -> dict[str, list[float]]:
     data = [f"data={folder}/trec_train.jsonl", f"eval_data={folder}/trec_test.jsonl"]
     cfg = load_config(grpo.Config, ["grpo_trec", *data, f"out_dir={FOLDER}/unused"])
-    setup = grpo.prepare(cfg)
+    setup = grpo.Setup(cfg)
     encode = setup.tokenizer.encode
     prompts = [problem.prompt for problem in setup.held_out]
     golds = torch.tensor([encode(" " + problem.row["answer"])[0] for problem in setup.held_out])
@@ -57,7 +59,7 @@ def trec(folder: Path) -> dict[str, list[float]]:
         return (guesses == golds).float().mean().item()
 
     cfg.lora_rank = 0
-    model = lm.load_model(cfg, None, CPU)
+    model = loading.load_model(cfg, None, CPU)
     logp = next_token_logp(model, prompts, start=[])
     # Take away each class's mean log-probability, so that the prompt favours none.
     calibrated = logp[:, labels] - logp[:, labels].mean(dim=0)
@@ -80,7 +82,7 @@ def trec(folder: Path) -> dict[str, list[float]]:
         run = folder_of("TREC, SFT", seed)
         words = [f"data={write_rows(FOLDER / f'trec_sft_{seed}.jsonl', taught)}", f"out_dir={run}"]
         python("sft.py", "sft_hf", *words, f"seed={seed}", "epochs=1", "chat=false", "eval_every=0")
-        tuned = lm.assemble(cfg, lm.hf.find(cfg.model), str(run / "final"), CPU)
+        tuned = loading.assemble(cfg, cfg.model, str(run / "final"), CPU)
         guesses = next_token_logp(tuned, prompts, start=[]).argmax(dim=1)
         scores.setdefault(f"SFT on {SFT_LABELS} labelled questions", []).append(accuracy(guesses))
     return scores
@@ -94,9 +96,10 @@ def speech(recordings: Path) -> dict[str, Any]:
         run = str(folder_of("speech, DPO", seed))
         words = [run, "mode=sample", f"task_args={{recordings: {recordings}}}"]
         cfg = load_config(flow_dpo.Config, words)
-        setup = clips.prepare(cfg)
+        setup = clips.Clips(cfg)
         task = setup.task
-        base = clips.load_model(cfg, setup, CPU)
+        held_out = split_rows(cfg, task, "eval")
+        base = audio.starting_model(cfg, task, CPU)
         draw = random.Random(seed)
 
         pairs, speakers, mels = zip(*(task.draw_clip(draw, True) for _ in range(1200)), strict=True)
@@ -106,9 +109,11 @@ def speech(recordings: Path) -> dict[str, Any]:
         real_accuracy.append(sum(judged) / len(judged))
 
         # A clip's voice is that of the real clip that is nearest to it.
-        for name, model in (("Base", base), ("DPO", clips.load_trained(cfg, setup, CPU))):
-            latents, _ = clips.rollouts(cfg, setup, model, setup.held_out, 10, step=0)
-            nearest = torch.cdist(latents.flatten(0, 1).flatten(1), real.flatten(1)).argmin(dim=1)
+        for name, model in (("Base", base), ("DPO", audio.load_model(cfg, task, CPU))):
+            sample = setup.plain_sampler(model, cfg.eval_euler_steps)
+            points, _ = setup.rollouts(model, sample, held_out, 10, 0, "")
+            latents = torch.cat(list(points.values()))
+            nearest = torch.cdist(latents.flatten(1), real.flatten(1)).argmin(dim=1)
             voices[name].update(speakers[i] for i in nearest.tolist())
     return {"real": real_accuracy, "voices": voices}
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from models.decoder import Linear
+from plainloop.models.decoder import Linear
 
 CPU_INFO = Path("/proc/cpuinfo")
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
@@ -42,7 +42,7 @@ def speed_up(model: Any) -> None:
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, by the faster library."""
     weight = weight.to(x.dtype)
-    if USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0:
+    if USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
     return F.linear(x, weight)
 
@@ -71,8 +71,7 @@ class CpuLinear(Linear):
         if HAS_FBGEMM and dtype == torch.float32 and not self.weight.requires_grad:
             if self.weight not in halves:
                 halves[self.weight] = halved(weights)
-            half = halves[self.weight]
-            if half is not None:
+            if (half := halves[self.weight]) is not None:
                 return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, half)
         return super().stacked(weights, dtype)
 

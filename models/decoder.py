@@ -16,18 +16,17 @@ K key/value heads, E head width.
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.rows import Ids, Rows, chunked_logprobs, compiled, pad
+from .rows import Ids, Rows, chunked_logprobs, compiled, pad
 
 Config = dict[str, Any]  # the contents of a checkpoint's config.json
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (N, H, E)
-Batch = TypeVar("Batch")
 
 
 class LM(nn.Module):
@@ -43,6 +42,9 @@ class LM(nn.Module):
     is_flat = True  # a model that cannot take a flat list brings its own `read` and `own_cache`
     recordable = False  # it obeys the two rules of a CUDA graph: see sampler.py
 
+    def head_for_chunks(self) -> Any:
+        return self.head
+
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
         rows = Rows(prompts, replies, self.device)
@@ -57,18 +59,13 @@ class LM(nn.Module):
         logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
         return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
 
-    def each_pass(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+    def each_pass(self, batches: Sequence[Any]) -> Iterator[Any]:
         """Loop over this when each turn of the loop calls `logprobs` once.
 
         Here it is a plain loop. A sharded model adds empty passes, because its ranks lend each
         other their layers and so must all make the same number.
         """
         return iter(batches)
-
-    @property
-    def network(self) -> nn.Module:
-        """The module whose parameter names are those of the checkpoint."""
-        return self
 
     @property
     def device(self) -> torch.device:
@@ -120,6 +117,11 @@ class Decoder(LM):
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
+    def head_for_chunks(self) -> Any:
+        """The head is by far the largest matrix, so cast it once and not for every chunk."""
+        weight = self.lm_head.weight.to(self.compute_dtype)
+        return lambda hidden: self.lm_head.product(hidden, weight)
+
 
 class Block(nn.Module):
     """Its two branches compute in `dtype`, which may be bfloat16. Their sum, x, stays float32."""
@@ -158,7 +160,7 @@ class Attention(nn.Module):
         super().__init__()
         width = config["hidden_size"]
         H, K, E = head_sizes(config)
-        self.head_width = E
+        self.by_head = (-1, E)
 
         # Qwen2 differs from Llama by biases on q, k and v, and Qwen3 by a norm on q and k.
         is_qwen2 = config["model_type"] == "qwen2"
@@ -172,12 +174,12 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(E, config) if is_qwen3 else nn.Identity()
 
     def project(self, x: Tensor) -> Sequence[Tensor]:
+        """The sampler replaces this by one product with the three matrices, stacked."""
         return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each token makes a query (what it looks for), a key (what it has) and a value."""
-        by_head = (x.size(0), -1, self.head_width)
-        q, k, v = [part.view(by_head) for part in self.project(x)]  # (N, H or K, E)
+        q, k, v = [part.unflatten(1, self.by_head) for part in self.project(x)]  # (N, H or K, E)
         return self.q_norm(q), self.k_norm(k), v
 
 
@@ -214,8 +216,7 @@ class Linear(nn.Linear):
 
     def stacked(self, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """For the sampler: one product with all these weights, which are cast now and for good."""
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        weight = weight.to(dtype)
+        weight = (torch.cat(weights) if len(weights) > 1 else self.weight).to(dtype)
         return lambda x: self.product(x, weight)
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.decoder import LM
-from models.rows import Ids, pad, rectangles
+from plainloop.models.decoder import LM
+from plainloop.models.rows import Ids, pad, rectangles
 
 
 class Padded(LM):

@@ -25,7 +25,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 Ids = Sequence[int]
@@ -63,7 +62,7 @@ class Rows:
         self.positions = joined(positions, device)  # (N,)
         self.keys = joined(keys, device)  # each row's places, one row after another
         self.predictors = joined(predictors, device)  # a place for each reply token
-        # Where each row's queries and keys start, and where the last row's end: (2, B + 1).
+        # Where each row's queries and keys start, and where the last row's end: (2, rows + 1).
         lengths = torch.tensor([[0, *self.q_lengths], [0, *self.k_lengths]], device=device)
         self.starts = lengths.cumsum(dim=1).int()
 
@@ -72,16 +71,13 @@ class Rows:
         k = k.index_select(0, self.keys)
         v = v.index_select(0, self.keys)
         if has_flash(q):
-            longest = (max(self.q_lengths), max(self.k_lengths))
-            return flash(q, k, v, self.starts[0], self.starts[1], *longest)
+            return flash(q, k, v, *self.starts, max(self.q_lengths), max(self.k_lengths))  # type: ignore
 
         # The same sum, a row at a time.
         if q.is_cuda:  # CUDA's float32 kernel has no grouped heads, and its fallback is quadratic
             k, v = [x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v)]
         each_q = by_row(q, self.q_lengths)
-        each_k = by_row(k, self.k_lengths)
-        each_v = by_row(v, self.k_lengths)
-        ys = map(attend_row, each_q, each_k, each_v)
+        ys = map(attend_row, each_q, by_row(k, self.k_lengths), by_row(v, self.k_lengths))
         return torch.cat([y.transpose(1, 2) for y in ys], dim=1)[0]
 
 
@@ -99,7 +95,7 @@ def pad(rows: Sequence[Sequence[Any]], device: torch.device) -> tuple[Tensor, Te
 
     A loss wants this rectangle. Padding holds 0, which is also a real token.
     """
-    values = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    values = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     mask = torch.arange(values.size(1)) < torch.tensor([[len(row)] for row in rows])
     return values.to(device), mask.to(device)
 
@@ -123,8 +119,7 @@ def attend_row(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
     # `is_causal` needs no mask, but lines the first query up with the first key. So put blank
     # queries in the prompt's place, and drop their results.
-    q = F.pad(q, (0, 0, shared, 0))
-    return attend_row(q, k, v)[:, :, shared:]
+    return attend_row(F.pad(q, (0, 0, shared, 0)), k, v)[:, :, shared:]
 
 
 def has_flash(q: Tensor) -> bool:
@@ -151,13 +146,13 @@ def flash(
         from torch.nn.attention.varlen import varlen_attn
 
         causal = (-1, 0)  # a window of all keys to the left, and none to the right
-        y: Any = varlen_attn(
+        return varlen_attn(  # type: ignore[return-value]
             q, k, v, *rows, window_size=causal, enable_gqa=True, seqused_k=k_lengths
         )
-        return y
     # The operator behind that function: no dropout, causal, and no mask returned.
-    kernel = torch.ops.aten._flash_attention_forward
-    return kernel(q, k, v, *rows, 0.0, True, False, seqused_k=k_lengths)[0]
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, *rows, 0.0, True, False, seqused_k=k_lengths
+    )[0]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -178,10 +173,11 @@ def chunked_logprobs(model: Any, hidden: Tensor, targets: Tensor, temperature: f
     For 8 x 1,024 tokens and a vocabulary of 150,000, the logits alone would take 5 GB. So take a
     chunk of tokens at a time, and keep no chunk's logits for the backward pass.
     """
+    head = model.head_for_chunks()
     pick = compiled(target_logprobs, model.compiles)
 
     def plain(hidden: Tensor, targets: Tensor) -> Tensor:
-        return pick(model.head(hidden), targets, temperature)
+        return pick(head(hidden), targets, temperature)
 
     def with_slope(hidden: Tensor, targets: Tensor) -> Tensor:
         # With a frozen head, a log p depends on its own hidden state alone. So take that gradient
@@ -193,7 +189,8 @@ def chunked_logprobs(model: Any, hidden: Tensor, targets: Tensor, temperature: f
 
     # If the head is trained too, the backward pass computes each chunk's logits again.
     one_chunk: Any = functools.partial(checkpoint, plain, use_reentrant=False)
-    if hidden.requires_grad and not model.head(hidden[:0].detach()).requires_grad:
+    head_is_frozen = not head(hidden[:0].detach()).requires_grad
+    if hidden.requires_grad and head_is_frozen:
         one_chunk = with_slope
 
     # A chunk's logits, in float32, fill a 128th of the spare memory.
@@ -217,7 +214,7 @@ def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
 # How the work is cut up changes a result only by rounding.
 
 CPU_MEMORY = 2 << 30  # bytes to work in. More would not make a CPU faster
-FEWEST_TOKENS = 64  # fewer make a matrix product inefficient
+FEWEST_TOKENS = 128  # fewer make a matrix product inefficient
 MOST_TOKENS = 16384  # and more make it no faster
 KEYS_IN_A_TOKEN = 16  # a token's activations take as much as the keys and values of this many
 LONG = 512  # past this many tokens in a row, padding others to its length is worth avoiding

@@ -28,9 +28,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models import lora
-from models.decoder import LM, Decoder, RMSNorm, head_sizes
-from models.rows import (
+from . import lora
+from .decoder import LM, Decoder, RMSNorm, head_sizes
+from .rows import (
     Ids,
     Rows,
     compiled,
@@ -80,9 +80,8 @@ def generate(
     # Usually all rows make one batch. A very long prompt goes apart, to spare the rest padding.
     completions: dict[int, Completion] = {}
     for batch in rectangles([len(prompt) + max_new_tokens for prompt in prompts], most_tokens):
-        own_prompts = [prompts[i] for i in batch]
-        own_rngs = [rngs[i] for i in batch]
-        drawn = decode(model, tokenizer, own_prompts, own_rngs, max_new_tokens, **options)
+        own = [prompts[i] for i in batch]
+        drawn = decode(model, tokenizer, own, [rngs[i] for i in batch], max_new_tokens, **options)
         completions.update(zip(batch, drawn, strict=True))
     return [completions[i] for i in range(len(prompts))]
 
@@ -119,10 +118,9 @@ def decode(
 
     def write_next(hidden: Tensor) -> None:
         logits = model.head(hidden) + offsets[live]  # which also makes them float32
-        choice = compiled(choose, model.compiles)(
+        ids[live, t], logprobs[live, t], entropies[live, t] = compiled(choose, model.compiles)(
             logits, forced[live], seeds[live], t, temperature, top_p
         )
-        ids[live, t], logprobs[live, t], entropies[live, t] = choice
         t.add_(1)
 
     def step() -> None:
@@ -145,7 +143,7 @@ def decode(
         if ids.is_cpu or written % TOKENS_PER_LOOK == 0:
             ended = torch.isin(ids[live, :written], end_ids).any(dim=1)
             going = (~ended).nonzero()[:, 0]
-            if len(going) == 0:
+            if not len(going):
                 break
             if len(going) <= len(live) * 2 / 3:
                 cache.keep(going)
@@ -187,7 +185,7 @@ def completion(
 ) -> Completion:
     """One row of the results, up to its first end token."""
     ends = [t for t, token in enumerate(ids) if token in tokenizer.eos_ids]
-    finished = len(ends) > 0
+    finished = bool(ends)
     if finished:
         ids = ids[: ends[0] + 1]  # the end token stays: the loss must teach the model to stop
     text = tokenizer.decode(ids[:-1] if finished else ids)  # but a reward should not see it
@@ -208,7 +206,7 @@ class KVCache:
     def __init__(self, model: LM, prompts: list[Ids], max_new_tokens: int) -> None:
         self.model = model
         self.prompts = prompts
-        lengths = [len(prompt) for prompt in prompts]
+        lengths = list(map(len, prompts))
         self.room = max(lengths) + max_new_tokens
         self.layers: dict[int, Tensor] = {}  # keys and values: (2, K, B, room, E)
         self.lengths = torch.tensor(lengths, device=model.device).int()
@@ -252,16 +250,19 @@ class KVCache:
         # Without FlashAttention, a mask hides the empty places. Only a CPU may look how many of
         # them are empty in every row.
         seen = int(self.lengths.max()) if tokens.is_cpu else self.room
-        mask = torch.arange(seen, device=tokens.device) < self.lengths.view(B, 1, 1, 1)
+        is_empty = torch.arange(seen, device=tokens.device) >= self.lengths.view(B, 1, 1)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.write(layer, places, k, v)
             if has_flash(q):
                 return flash(q, keys, values, q_starts, k_starts, 1, self.room, self.lengths)
 
-            keys, values = self.layers[layer].transpose(1, 2)[..., :seen, :]  # (B, K, seen, E)
-            grouped = q.unflatten(1, (k.size(1), -1))  # heads that share a key act as its queries
-            return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1, 2)
+            keys, values = self.layers[layer][..., :seen, :]  # (K, B, seen, E)
+            # The heads that share a key act as its queries: (K, B, H / K, E).
+            grouped = q.unflatten(1, (k.size(1), -1)).transpose(0, 1)
+            scores = grouped @ keys.mT / q.size(2) ** 0.5
+            shares = scores.masked_fill_(is_empty, -math.inf).softmax(dim=-1)
+            return (shares @ values).transpose(0, 1).flatten(1, 2)
 
         return self.model(tokens, positions, attend)
 
@@ -299,14 +300,14 @@ def choose(
     if top_p < 1:
         probs = keep_likeliest(probs, top_p)
     tokens = race(probs, seeds, t) if temperature > 0 else logp.argmax(dim=-1)
-    tokens = torch.where(forced == FREE, tokens, forced)
+    tokens = tokens.where(forced == FREE, forced)
     return tokens, logp.gather(1, tokens[:, None])[:, 0], entropy
 
 
 def race(probs: Tensor, seeds: Tensor, t: Tensor) -> Tensor:
     B, V = probs.shape
     size = math.ceil(V**0.5)
-    between, within = clocks(seeds, t, size).unbind(dim=1)
+    between, within = clocks(seeds, t, size).unbind(1)
     blocks = F.pad(probs, (0, size * size - V)).view(B, size, size)
     block = (blocks.sum(dim=-1) / between).argmax(dim=-1)  # (B,)
     in_block = blocks.take_along_dim(block.view(B, 1, 1), dim=1)[:, 0]  # (B, size)
@@ -317,7 +318,7 @@ def keep_likeliest(probs: Tensor, top_p: float) -> Tensor:
     """Keep the likeliest tokens until they hold `top_p` of the probability. The rest get 0."""
     ordered, order = probs.sort(dim=-1, descending=True)
     mass_before = ordered.cumsum(dim=-1) - ordered
-    kept = torch.where(mass_before < top_p, ordered, 0.0)
+    kept = ordered.where(mass_before < top_p, 0.0)
     return probs.scatter(1, order, kept)  # back in the vocabulary's order
 
 
@@ -349,7 +350,7 @@ def sampling_copy(model: LM) -> LM:
     if not isinstance(model, Decoder):
         return model
     dtype = model.compute_dtype
-    weights = sum(weight.numel() for weight in model.model.layers.parameters())
+    weights = sum(map(torch.numel, model.model.layers.parameters()))
     if weights * dtype.itemsize > spare_memory(model.device) * 2 / 3:
         return model  # there is no room, and so large a model has large products as it is
 

@@ -1,18 +1,17 @@
 """shard=true: full fine-tuning of a model that is too large for one GPU, on PyTorch's FSDP2.
 
-Skip this file on a first reading. Without shard=true, nothing here changes a result.
+ Without shard=true, nothing here changes a result.
 
 Training a weight takes 16 bytes: the weight, its gradient and Adam's two averages. Normally every
 rank holds all of that. Sharded, each of n ranks holds one n-th of every tensor. Just before a block
 runs, the ranks send each other their parts of it, and afterwards they drop what is not theirs. In
 the backward pass, each receives the sum of all ranks' gradients for its own part.
 
-So no rank can run a block unless all the others do too. A script allows for that in five places:
+So no rank can run a block unless all the others do too. A script allows for that in four places:
 
     reference = sharding.frozen_copy(model)
     for batch in model.each_pass(batches):       ranks with fewer batches make empty passes
     if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
-    sharding.whole(norm)                         each rank has only its part of the gradient's norm
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 """
 
@@ -22,45 +21,31 @@ import importlib
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from models import hf, lora
-from models.decoder import Decoder
-from plumbing import split_tensors
-from plumbing.messages import UserError
-from plumbing.ranks import gather
-from plumbing.split_tensors import whole  # noqa: F401
+from plainloop.models import lora
+from plainloop.models.decoder import Decoder
+from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.ranks import gather
+from plainloop.plumbing.storage import part_like
 
 Pass = TypeVar("Pass")
 MANY_WEIGHTS = 50_000_000  # with fewer to train, their gradients' memory is not worth returning
 
 
-def refuse_unsupported(lora_rank: int, adapter: str, optimizer: str, not_our_decoder: str) -> None:
-    if lora_rank > 0:
-        raise UserError(
-            "shard=true needs lora_rank=0. An adapter has next to nothing to split, and to sample, "
-            "every rank needs all the frozen weights anyway"
-        )
-    if adapter:
-        raise UserError(
-            f"shard=true cannot start from the adapter {adapter}. "
-            "Merge it first with mode=export, and name that export/ as the model"
-        )
-    if optimizer != "adamw":
-        raise UserError(f"shard=true needs optimizer=adamw, since {optimizer} needs whole tensors")
-    if not_our_decoder:
-        raise UserError(
-            f"shard=true works with Llama, Qwen2 and Qwen3, but this model has {not_our_decoder}"
-        )
-
-
-def has_peers() -> bool:
-    """A process that runs alone has nobody to share with, and trains as usual."""
-    return dist.is_initialized() and dist.get_world_size() > 1
+def refuse_unsupported(cfg: Any, adapter: str, not_our_decoder: str) -> None:
+    needs = {
+        "lora_rank=0: an adapter has next to nothing to split": cfg.lora_rank > 0,
+        "whole weights: merge the adapter with mode=export, and name export/": adapter,
+        "optimizer=adamw, since the others need whole tensors": cfg.optimizer != "adamw",
+        f"Llama, Qwen2 or Qwen3, but this model has {not_our_decoder}": not_our_decoder,
+    }
+    for what, is_lacking in needs.items():
+        if is_lacking:
+            raise UserError(f"shard=true needs {what}")
 
 
 def is_sharded(model: Any) -> bool:
@@ -98,11 +83,11 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def load(model: Any, folder: Path, device: torch.device, products: torch.dtype) -> None:
-    """Split a model on the meta device, and read this rank's part of each weight from `folder`."""
+def load(model: Any, weights: Any, device: torch.device, products: torch.dtype) -> None:
+    """Split a model on the meta device, and keep this rank's part of each (parameter, value)."""
     split(model, device, products)
-    for param, tensor in hf.weights_for(model, folder):
-        param.copy_(split_tensors.like(tensor, param))
+    for param, tensor in weights:
+        param.copy_(part_like(tensor, param))
 
     # In the backward pass, whole blocks come and go between gradients that stay. On a CPU the gaps
     # would add 2 to 3 bytes a weight, so return them whenever a block's gradients have been summed.
@@ -160,6 +145,9 @@ def gathered(model: Any) -> Iterator[None]:
         unit.unshard()
     try:
         yield
+        # FSDP's next backward pass fetches ahead whatever ran last, so all ranks must end alike.
+        with torch.no_grad():
+            model.logprobs([[0]], [[0]])
     finally:
         for unit in units(model):
             unit.reshard()

@@ -1,4 +1,4 @@
-"""Any other language model that transformers knows. Skip this file on a first reading.
+"""Any other language model that transformers knows.
 
 We call the model's body and its output layer apart, so that logits are made only where they are
 needed. A model with ordinary attention takes our flat rows, through transformers' hook for
@@ -17,7 +17,7 @@ Shapes: B rows, T tokens, N tokens in a flat list, D hidden width, H heads, E he
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models import hf
-from models.decoder import LM, Attend
-from models.padded import OwnCache, Padded
-from models.rows import Ids
-from models.sampler import KVCache
-from plumbing.messages import UserError, first_line, require, say
+from plainloop.models.decoder import LM, Attend
+from plainloop.models.padded import OwnCache, Padded
+from plainloop.models.rows import Ids
+from plainloop.models.sampler import KVCache
+from plainloop.plumbing.messages import UserError, first_line, require, say
 
 SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim".split()
 
@@ -62,10 +61,6 @@ class TransformersLM(Padded):
         accepted = inspect.signature(body.forward).parameters
         self.cache_key = "cache" if "cache" in accepted else "past_key_values"
         probe(self)
-
-    @property
-    def network(self) -> nn.Module:
-        return self.hf
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Each parameter under the name that it has in the run's checkpoints."""
@@ -123,7 +118,7 @@ class TransformersLM(Padded):
             logits = logits * (multiplier / divisor)
         return logits
 
-    def follow_stored_run(self, checkpoints: Sequence[Path]) -> None:
+    def follow_stored_run(self, checkpoints: Iterable[Path]) -> None:
         """Take the names and trainable weights of the run that is about to be resumed.
 
         A stored run may have these weights under the names of the class without towers. Or it may
@@ -206,7 +201,7 @@ def has_ordinary_attention(model: TransformersLM) -> bool:
 
 
 def takes_flat_rows(model: TransformersLM, expected: Tensor) -> bool:
-    require("transformers", "transformers").AttentionInterface.register("flat", flat_attention)
+    require("transformers", "hf").AttentionInterface.register("flat", flat_attention)
     own_attention = model.hf.config._attn_implementation
     model.hf.set_attn_implementation("flat")
     model.is_flat = True
@@ -277,7 +272,7 @@ def renamer(names: Sequence[str]) -> Callable[[str], str]:
 
 def from_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> Any:
     """The checkpoint under the class that it names, with no code of its own and no pickle."""
-    transformers = require("transformers", "transformers")
+    transformers = require("transformers", "hf")
     transformers.logging.disable_progress_bar()
     options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
     if is_mxfp4(config):
@@ -321,7 +316,7 @@ def longrope_limit(config: dict[str, Any]) -> int:
     It changes them for all earlier tokens and for all rows of the batch. A token's probability then
     depends on what comes after it, so the loss could not score what the sampler drew.
     """
-    config = hf.text_config(config)
+    config = config | (config.get("text_config") or {})
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if rope.get("short_factor") == rope.get("long_factor"):
         return 0

@@ -1,4 +1,4 @@
-"""Sampling on vLLM servers, for grpo.py under LoRA. A reader can skip this file.
+"""Sampling on vLLM servers, for grpo.py under LoRA.
 
 The servers hold the base model. Before each rollout we save the adapter and have every server load
 it. Only token ids cross the wire, so the server's tokenizer plays no part. docs/scale.md says how
@@ -23,12 +23,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models import lora
-from models.decoder import LM
-from models.sampler import Completion, completion
-from models.tokenizer import Tokenizer
-from plumbing.messages import UserError
-from plumbing.ranks import gather, rank
+from plainloop.models import lora
+from plainloop.models.decoder import LM
+from plainloop.models.sampler import Completion, completion
+from plainloop.models.saving import network
+from plainloop.models.tokenizer import Tokenizer
+from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.ranks import gather, rank
 
 LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
 LARGEST_GAP = 0.25  # nats a token. Rounding gives far less; another model gives more
@@ -41,10 +42,10 @@ MOST_REQUESTS = 256  # open at once, from each rank
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def importance_weights(old_logp: Tensor, server_logp: Tensor, is_gold: Tensor) -> Tensor:
+def importance_weights(batch: Any) -> Tensor:
     """p_old / p_server for each token (B, T), capped: truncated importance sampling."""
-    weights = (old_logp - server_logp).detach().exp().clamp(max=LARGEST_WEIGHT)
-    return torch.where(is_gold[:, None], 1.0, weights)  # no server sampled a gold row
+    weights = (batch.old_logp - batch.sampler_logp).exp().clamp(max=LARGEST_WEIGHT)
+    return torch.where(batch.is_gold, 1.0, weights)  # no server sampled a gold row
 
 
 def servers_of(cfg: Any, has_tools: bool) -> "Servers | None":
@@ -104,7 +105,7 @@ class Servers:
         try:
             problems = []
             if rank() == 0:
-                lora.save_adapter(model.network, folder, task_type="CAUSAL_LM")
+                lora.save_adapter(network(model), folder, task_type="CAUSAL_LM")
                 problems = self.load_everywhere(str(folder))
             for problem in gather(problems):  # the other ranks wait here, and fail alike
                 raise UserError(problem)

@@ -1,5 +1,6 @@
 """What the user is told: errors that need no traceback, warnings, progress, samples and tables."""
 
+import difflib
 import importlib
 import json
 import math
@@ -7,7 +8,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ QUIET_SECONDS = 30  # between two lines of progress, when output goes to a file
 
 
 class UserError(Exception):
-    """Bad input. `common.launch` shows the message, with no traceback."""
+    """Bad input. `launch` shows the message, with no traceback."""
 
 
 def say(text: str, file: Any = None) -> None:
@@ -47,8 +48,7 @@ def write_line(text: str, file: Any) -> None:
         file.flush()
     except OSError:
         # The pipe or the terminal has closed. From now on, what is written to it is thrown away.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), file.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def printable(text: str) -> str:
@@ -56,48 +56,33 @@ def printable(text: str) -> str:
     return UNSAFE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Iterate with a bar that is gone when done. In a log file it is a line now and then."""
-    return iter(Progress(items, desc=description, total=total, leave=False))
+def progress(
+    items: Collection[T], description: str, figures: dict[str, str] | None = None
+) -> Iterator[T]:
+    """Iterate with a bar on rank 0's terminal. A file cannot be redrawn, so it gets whole lines.
 
-
-class Progress:
-    """A tqdm bar on rank 0's terminal. A file cannot be redrawn, so it gets a few whole lines."""
-
-    def __init__(self, items: Iterable[Any], **options: Any) -> None:
-        self.items = items
-        self.description = options.get("desc", "")
-        self.on_terminal = is_first_rank() and sys.stderr.isatty()
-        self.bar = tqdm(items, disable=not self.on_terminal, mininterval=0.5, **options)
-        self.figures = ""
-
-    def show(self, figures: str) -> None:
-        """Put some text after the bar."""
-        self.figures = figures
-        self.bar.set_postfix_str(figures, refresh=False)
-
-    def __iter__(self) -> Iterator[Any]:
-        first = int(self.bar.n)
-        started = last_line = time.monotonic()
-        for done, item in enumerate(self.bar, start=first + 1):
-            yield item
-            now = time.monotonic()
-            if not self.on_terminal and now - last_line >= QUIET_SECONDS:
-                last_line = now
-                line = tqdm.format_meter(
-                    n=done,
-                    total=self.bar.total or 0,
-                    elapsed=now - started,
-                    ncols=0,  # the figures without the bar
-                    prefix=self.description,
-                    postfix=self.figures,
-                    initial=first,
-                )
-                say(line, sys.stderr)
+    The caller may keep `figures` up to date. They are shown after the bar.
+    """
+    on_terminal = is_first_rank() and sys.stderr.isatty()
+    bar = tqdm(items, description, leave=False, disable=not on_terminal)
+    started = last_line = time.monotonic()
+    for done, item in enumerate(bar, start=1):
+        yield item
+        shown = ", ".join(f"{key} {value}" for key, value in (figures or {}).items())
+        bar.set_postfix_str(shown, refresh=False)
+        if not on_terminal and time.monotonic() - last_line >= QUIET_SECONDS:
+            last_line = time.monotonic()
+            counts = (done, len(items), last_line - started)
+            say(tqdm.format_meter(*counts, ncols=0, prefix=description, postfix=shown), sys.stderr)
 
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".split("\n")[0][:300]
+
+
+def nearest(name: Any, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name).lower(), list(known), n=1, cutoff=0.5)
+    return f" (did you mean {close[0]}?)" if close else ""
 
 
 def require(module: str, extra: str, what: str = "this") -> Any:
@@ -111,14 +96,17 @@ def require(module: str, extra: str, what: str = "this") -> Any:
         ) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """An `optional` file that is not there is an empty mapping."""
+    if optional and not path.exists():
+        return {}
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"cannot read {path}: {first_line(error)}") from None
 
 
-def show_sample(sample: dict[str, Any], limit: int = 1 << 30) -> None:
+def show_sample(sample: dict[str, Any], limit: int = sys.maxsize) -> None:
     """Show a sample's texts, each cut at `limit` characters, and its reward."""
     for key, value in sample.items():
         if key == "prompt" and isinstance(value, list):
@@ -134,10 +122,7 @@ def show_sample(sample: dict[str, Any], limit: int = 1 << 30) -> None:
 def show_table(columns: dict[str, dict[str, float]]) -> None:
     """Show {heading: {metric: value}}, with a line for each metric."""
     say(f"{'held-out':<28}" + "".join(f"{heading:>10}" for heading in columns))
-    metrics = dict.fromkeys(metric for column in columns.values() for metric in column)
-    for metric in metrics:
-        line = f"{metric:<28}"
-        for column in columns.values():
-            value = column.get(metric)
-            line += f"{math.nan if value is None else value:>10.3f}"
-        say(line)
+    for metric in dict.fromkeys(metric for column in columns.values() for metric in column):
+        values = [column.get(metric) for column in columns.values()]
+        cells = [f"{math.nan if value is None else value:>10.3f}" for value in values]
+        say(f"{metric:<28}" + "".join(cells))

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from plumbing.messages import UserError, require
+from plainloop.plumbing.messages import UserError, require
 
 
 def pyplot() -> Any:

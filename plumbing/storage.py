@@ -1,9 +1,7 @@
-"""Writing to disk so that a kill or a full disk leaves the old version whole. Nothing is a pickle.
-
-Skip this file on a first reading.
-"""
+"""Writing to disk so that a kill or a full disk leaves the old version whole. No pickles."""
 
 import fcntl
+import importlib
 import json
 import os
 import shutil
@@ -16,10 +14,9 @@ from typing import IO, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from plumbing import split_tensors
+from plainloop.plumbing.messages import UserError, first_line
 
 # --------------------------------------------------------------------------------------------------
 # Files
@@ -28,23 +25,14 @@ from plumbing import split_tensors
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
-def flush(path: Path) -> int:
-    """Wait until `path` is on the disk, and return its size."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        return os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
-
-
-class WriteError(OSError):
-    def __init__(self, path: Path, cause: Exception) -> None:
-        super().__init__(f"could not write {path}: {cause}. What was saved before is unharmed")
+def flush(path: Path) -> None:
+    """Wait until `path` is on the disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -55,28 +43,24 @@ def scratch_for(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(scratch)  # left by a killed process
         yield scratch
-    except (OSError, SafetensorError) as error:
-        cause = error.__cause__ if isinstance(error, WriteError) else error
-        raise WriteError(path, cause) from cause  # type: ignore[arg-type]
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise OSError(
+            f"could not write {path}: {cause}. What was saved before is unharmed"
+        ) from cause
     finally:
-        if scratch.exists():
-            remove(scratch)
+        remove(scratch)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Fill a scratch file or folder. It becomes `path` by a rename, which cannot half happen."""
     path = path.resolve()  # a symbolic link stays one
-    old = path.with_name(f".{path.name}.old")
     with scratch_for(path) as new:
         yield new
-        for written in [*new.rglob("*"), new]:
+        for written in filter(Path.is_file, [*new.rglob("*"), new]):
             flush(written)
-        if path.is_dir():  # a rename cannot replace a folder, so the old one steps aside first
-            remove(old)
-            path.rename(old)
         new.replace(path)
-        remove(old)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -97,19 +81,8 @@ def write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
 
 
 def append_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    try:
-        with path.open("a") as file:
-            file.write(as_lines(records))
-    except OSError as error:
-        raise WriteError(path, error) from error
-
-
-def write_tensors(
-    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
-) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(on_cpu, path, metadata or {"format": "pt"})
+    with scratch_for(path), path.open("a") as file:  # the first only names the file in an error
+        file.write(as_lines(records))
 
 
 held_locks: weakref.WeakSet[IO[str]] = weakref.WeakSet()
@@ -119,11 +92,7 @@ def lock(path: Path, wait: bool) -> IO[str]:
     """Hold `path` until the returned file is closed. A process that dies lets go of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        file.close()
-        raise
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     held_locks.add(file)
     return file
 
@@ -138,81 +107,83 @@ os.register_at_fork(after_in_child=drop_inherited_locks)
 
 
 # --------------------------------------------------------------------------------------------------
-# Checkpoints: one safetensors file, with the run's state and a checksum in its header
+# safetensors files, a tensor at a time. With shard=true a tensor is split over the ranks, and no
+# rank has room for all of them. So the ranks put one together at a time, and the first writes it.
+
+DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+ROOM_FOR_CHECKSUM = 32  # bytes of the header
 
 
-def trainable(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{name}": p for name, p in model.named_parameters() if p.requires_grad}
+def is_split(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """In the order that numbers them in a checkpoint."""
-    return [p for group in optimizer.param_groups for p in group["params"]]
+def whole(tensor: Any) -> Tensor:
+    """Every rank must call this, for the same tensors in the same order."""
+    return tensor.detach().full_tensor() if is_split(tensor) else tensor
 
 
-def is_8bit(optimizer: torch.optim.Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("bitsandbytes")
+def part_like(value: Tensor, split: Any) -> Tensor:
+    """This rank's part of `value`, if `split` is split and has its shape."""
+    if not is_split(split) or value.shape != split.shape:
+        return value
+    distribute = importlib.import_module("torch.distributed.tensor").distribute_tensor
+    # The part is a view of the whole, and would keep it alive.
+    return distribute(value, split.device_mesh, split.placements, src_data_rank=None).clone()
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    tensors = {}
-    for index, p in enumerate(parameters_of(optimizer)):
-        for key, value in optimizer.state.get(p, {}).items():
-            if is_8bit(optimizer):  # its step is a plain number, and its parameters share tables
-                value = torch.as_tensor(value).to("cpu", copy=True)
-            tensors[f"optimizer/{index}/{key}"] = value
-    return tensors
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return whole(tensor).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-@torch.no_grad()
-def restore(
-    saved: Mapping[str, Tensor],
-    live: dict[str, Tensor],
-    optimizer: torch.optim.Optimizer | None = None,
-) -> None:
-    for name, tensor in live.items():
-        value = saved.get(name)
-        if value is None or value.shape != tensor.shape:
-            raise OSError(f"the saved weights do not fit this model at {name}")
-        tensor.copy_(split_tensors.like(value, tensor))
-    if optimizer:
-        restore_optimizer(saved, optimizer)
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], state: str = "") -> None:
+    """The header's length, the header as JSON, and then each tensor's bytes.
+
+    A checkpoint's `state` goes into the header, with a checksum of it and of the tensors.
+    """
+    header: dict[str, Any] = {"__metadata__": {"state": state} if state else {"format": "pt"}}
+    end = 0
+    for name, tensor in sorted(tensors.items()):
+        offsets = [end, end + tensor.numel() * tensor.element_size()]
+        dtype = DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+        end = offsets[1]
+    length = len(json.dumps(header)) + ROOM_FOR_CHECKSUM
+    length += -length % 8  # the tensors start at a multiple of 8
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.seek(8 + length)
+        crc = checksum(tensors, state, also=file.write)
+        if state:
+            header["__metadata__"]["crc32"] = crc
+        file.seek(0)
+        file.write(length.to_bytes(8, "little") + json.dumps(header).ljust(length).encode())
 
 
-def restore_optimizer(saved: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> None:
-    params = parameters_of(optimizer)
-    states: dict[int, dict[str, Any]] = {}
-    for name in saved:
-        if name.startswith("optimizer/"):
-            _, index, key = name.split("/")
-            value = split_tensors.like(saved[name], params[int(index)])
-            states.setdefault(int(index), {})[key] = value
-
-    if not is_8bit(optimizer):
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
-        return
-    for number, state in states.items():
-        p = params[number]
-        optimizer.state[p] = {key: value.to(p.device) for key, value in state.items()}
-        optimizer.state[p]["step"] = int(state["step"])
-
-
-def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
-    crc = zlib.crc32(text.encode())
+def checksum(tensors: Mapping[str, Tensor], state: str, also: Any = len) -> str:
+    """`also` is called with each tensor's bytes, while they are at hand."""
+    crc = zlib.crc32(state.encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(name.encode(), crc)
-        crc = zlib.crc32(split_tensors.raw_bytes(tensors[name]), crc)
+        data = raw_bytes(tensors[name])
+        also(data)
+        crc = zlib.crc32(data, zlib.crc32(name.encode(), crc))
     return str(crc)
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-    """If the tensors are split, the other ranks must be in `split_tensors.send` meanwhile."""
-    text = json.dumps(state)
-    with atomic(path) as scratch:
-        if split_tensors.any_split(tensors):
-            split_tensors.write(scratch, tensors, {"state": text}, zlib.crc32(text.encode()))
-        else:
-            write_tensors(scratch, tensors, {"state": text, "crc32": checksum(tensors, text)})
+def send(tensors: Mapping[str, Tensor]) -> None:
+    """What the other ranks do while the first is in `write_tensors`."""
+    for name in sorted(tensors):
+        whole(tensors[name])
 
 
 class Saved(Mapping[str, Tensor]):
@@ -220,13 +191,19 @@ class Saved(Mapping[str, Tensor]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with safe_open(path, "pt") as file:
-            self.header = file.metadata() or {}
-            self.names = dict.fromkeys(file.keys())
+        try:
+            with safe_open(path, "pt") as file:
+                self.header = file.metadata() or {}
+                self.names = dict.fromkeys(file.keys())
+        except SafetensorError as error:
+            raise UserError(
+                f"{path} is not a whole safetensors file: {first_line(error)}"
+            ) from None
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.names:
             raise KeyError(name)
+        # What has been read of an open file counts as memory in use, so open it anew.
         with safe_open(self.path, "pt") as file:
             return file.get_tensor(name).clone()
 
@@ -237,17 +214,60 @@ class Saved(Mapping[str, Tensor]):
         return len(self.names)
 
 
-def open_checkpoint(path: Path) -> tuple[Mapping[str, Tensor], dict[str, Any]] | None:
+# --------------------------------------------------------------------------------------------------
+# Checkpoints: one such file, with the trained weights and the optimizer's state
+
+
+def write_checkpoint(path: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    with atomic(path) as scratch:
+        write_tensors(scratch, tensors, json.dumps(state))
+
+
+def open_checkpoint(path: Path) -> tuple[Saved, dict[str, Any]] | None:
     """What `write_checkpoint` was given, or None if the file is damaged."""
     try:
         saved = Saved(path)
-        is_whole = saved.header.get("crc32") == checksum(saved, saved.header.get("state", ""))
-    except SafetensorError:
+    except UserError:
         return None
-    return (saved, json.loads(saved.header["state"])) if is_whole else None
+    state = saved.header.get("state", "")
+    return (
+        (saved, json.loads(state)) if saved.header.get("crc32") == checksum(saved, state) else None
+    )
 
 
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-    """`open_checkpoint`, with every tensor in memory."""
-    found = open_checkpoint(path)
-    return None if found is None else (dict(found[0]), found[1])
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {f"model/{name}": p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """In the order that numbers them in a checkpoint."""
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def optimizer_tensors(optimizer: Any) -> dict[str, Tensor]:
+    tensors = {}
+    for index, p in enumerate(parameters_of(optimizer)):
+        for key, value in optimizer.state.get(p, {}).items():
+            tensors[f"optimizer/{index}/{key}"] = torch.as_tensor(value)
+    return tensors
+
+
+@torch.no_grad()
+def restore(saved: Mapping[str, Tensor], live: dict[str, Tensor], optimizer: Any = None) -> None:
+    for name, tensor in live.items():
+        value = saved.get(name)
+        if value is None or value.shape != tensor.shape:
+            raise UserError(f"the saved weights do not fit this model at {name}")
+        tensor.copy_(part_like(value, tensor))
+    if optimizer is None:
+        return
+
+    # Not load_state_dict: it would cast 8-bit Adam's state to the parameters' dtype.
+    params = parameters_of(optimizer)
+    for name in saved:
+        if name.startswith("optimizer/"):
+            _, index, key = name.split("/")
+            p = params[int(index)]
+            value = part_like(saved[name], p).to(p.device)
+            is_count = key == "step" and not value.is_floating_point()  # 8-bit Adam's is an int
+            optimizer.state[p][key] = int(value) if is_count else value

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from typing import Any
 
-from plumbing.messages import printable, require, warn
-from tasks.kit.row import Row
+from plainloop.inputs.row import Row
+from plainloop.plumbing.messages import printable, require, warn
 
 # --------------------------------------------------------------------------------------------------
 # The rewards. Each gives None, "not scored", for a row that has no gold.

@@ -1,4 +1,4 @@
-"""Two learned rewards for your own prompts. They need the `transformers` extra.
+"""Two learned rewards for your own prompts. They need the `hf` extra.
 
     task=listeners data=sentences.txt rewards="{transcript: 1}"    does the clip say its prompt?
     task=listeners data=captions.txt rewards="{clap: 1}"           does it sound like its prompt?
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tasks.kit.hearing import load_listener, mono, resample
+from plainloop.inputs.audio_rewards import load_listener, mono, resample
 
 REWARDS = {"transcript": 1.0}
 MODELS = {"whisper": "openai/whisper-small", "clap": "laion/clap-htsat-unfused"}

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from common import batches
-from plumbing.messages import require
-from tasks.kit.prompts import is_held_out
+from plainloop.common import batches
+from plainloop.inputs.splits import is_held_out
+from plainloop.plumbing.messages import require
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 JUDGE_BATCH = 32  # texts that it reads at once
@@ -43,7 +43,7 @@ def rows(split: str) -> list[dict[str, Any]]:
 @functools.cache
 def load_judge() -> tuple[Any, Any]:
     """(tokenizer, classifier), loaded on first use. It is small, so it stays on the CPU."""
-    transformers = require("transformers", "transformers", "the sentiment task's judge")
+    transformers = require("transformers", "hf", "the sentiment task's judge")
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(JUDGE)
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(JUDGE)

@@ -1,7 +1,7 @@
 """Say two digits, as in "seven two". Whisper gives the reward, and wav2vec2 is the judge.
 
 A model can learn to please one recogniser without becoming any clearer. So a second one, which is
-never rewarded, scores the held-out clips. Both need the `transformers` extra.
+never rewarded, scores the held-out clips. Both need the `hf` extra.
 
 The tiny model is warm-started on the Free Spoken Digit Dataset (CC BY-SA 4.0, by its six speakers
 and contributors). Twenty pairs of digits are never heard, in the warm start or in training. They
@@ -20,10 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.speech import DIGITS, WORD_SAMPLES, parse_digits
-from models.speech_codec import HOP, SAMPLE_RATE, log_mels
-from plumbing.messages import UserError, say
-from tasks.kit.hearing import load_listener, mono, resample
+from plainloop.inputs.audio_rewards import load_listener, mono, resample
+from plainloop.models.audio.speech import DIGITS, WORD_SAMPLES, parse_digits
+from plainloop.models.audio.speech_codec import HOP, SAMPLE_RATE, log_mels
+from plainloop.plumbing.messages import UserError, say
 
 TINY_MODEL = "speech"
 REWARDS = {"heard": 1.0}

@@ -7,7 +7,7 @@ import functools
 import random
 from typing import Any
 
-from tasks.kit.prompts import is_held_out
+from plainloop.inputs.splits import is_held_out
 
 BELOW_TWENTY = """zero one two three four five six seven eight nine ten eleven twelve thirteen
 fourteen fifteen sixteen seventeen eighteen nineteen""".split()

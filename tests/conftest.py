@@ -10,8 +10,8 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from helpers import SMOL, randomise  # noqa: E402
 
-from models import hf  # noqa: E402
-from plumbing.messages import UserError  # noqa: E402
+from plainloop.models import hub  # noqa: E402
+from plainloop.plumbing.messages import UserError  # noqa: E402
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -66,7 +66,7 @@ def seeded():
 
 def downloaded(name):
     try:
-        return hf.find(name, weights=True)
+        return hub.find(name, also=hub.WEIGHT_FILES)
     except UserError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a download: {error}")
 

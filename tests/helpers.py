@@ -8,17 +8,20 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-import common
-from models import sampler
-from models.decoder import LM
-from plumbing import plugins
-from plumbing.config import load_config
-from plumbing.launch import run_main
-from plumbing.messages import UserError
+from plainloop import common
+from plainloop.inputs.tools import Session
+from plainloop.models import sampler
+from plainloop.models.audio import sampler as flow
+from plainloop.models.decoder import LM
+from plainloop.plumbing import plugins
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import run_main
+from plainloop.plumbing.messages import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = ["sft", "grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
@@ -188,3 +191,19 @@ def with_template(model, name, parent):
         shutil.copyfile(model / file, folder / file)
     shutil.copyfile(trl_templates() / f"{name}.jinja", folder / "chat_template.jinja")
     return folder
+
+
+def tool_session(functions, stop, tokenizer):
+    return Session(SimpleNamespace(TOOLS=functions, TOOL_STOP=stop), tokenizer)
+
+
+def euler(model, prompts, x, guidance, steps):
+    model.compute_dtype = torch.float32
+    return flow.euler(
+        flow.guided_velocity(model, prompts, guidance), x, flow.time_grid(model, steps)
+    )
+
+
+def prompt_ids(tokenizer, prompt, system="", chat="auto", **arguments):
+    prompt = tokenizer.prepare(prompt, system, chat)
+    return tokenizer.encode_formatted(tokenizer.prompt_text(prompt, arguments), prompt)

@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from models import rows
-from plumbing import ranks
+from plainloop.models import rows
+from plainloop.plumbing import ranks
 
 CPU = torch.device("cpu")
 FOLLOW_THE_FIRST = {"copy_", "view_as", "expand_as"}

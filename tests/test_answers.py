@@ -6,9 +6,9 @@ import sys
 import pytest
 from helpers import refusal
 
-from tasks import answers, trec
-from tasks.answers import check_golds, matches, math_answer
-from tasks.kit.files import Row
+from plainloop.inputs.row import Row
+from plainloop.tasks import answers, trec
+from plainloop.tasks.answers import check_golds, matches, math_answer
 
 # (reply, a gold that it gives, a gold that it does not give)
 RIGHT = [

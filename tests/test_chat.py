@@ -2,18 +2,21 @@
 
 import json
 import re
+import tracemalloc
+from types import SimpleNamespace
 
 import pytest
-from helpers import VARIED, refusal, trl_templates, with_template, write_rows
+from helpers import VARIED, prompt_ids, refusal, trl_templates, with_template, write_rows
 
 import grpo
 import lm_dpo
 import sft
-from models import sampler
-from models.chat_template import compile_template
-from models.tokenizer import HFTokenizer
-from plumbing.config import load_config
-from tasks.kit.guards import marked
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.sft_examples import load_examples
+from plainloop.models import loading, sampler
+from plainloop.models.tokenizer import HFTokenizer
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.plugins import load_task
 
 WEATHER = {
     "type": "function",
@@ -54,9 +57,18 @@ def prepared(tmp_path, request):
         (tmp_path / "config.yaml").write_text("task: lookup\neval_every: 0\nrewards: {}")
         if script is grpo and not any(word.startswith("rewards") for word in words):
             words += ("rewards={answer: 1}",)
-        return script.prepare(load_config(script.Config, [f"{tmp_path}/config.yaml", *words]))
+        return set_up(script, load_config(script.Config, [f"{tmp_path}/config.yaml", *words]))
 
     return prepare
+
+
+def set_up(script, cfg):
+    if script is not sft:
+        return script.Setup(cfg)
+    task = load_task(cfg.task)
+    tokenizer = loading.load_tokenizer(cfg, task)
+    train, _ = load_examples(cfg, task, tokenizer)
+    return SimpleNamespace(train=train, encoder=Encoder(cfg, tokenizer))
 
 
 def text_of(setup, ids):
@@ -79,7 +91,7 @@ def test_ids_equal_those_of_transformers_for_every_template_that_trl_ships(smol)
     for path in sorted(trl_templates().glob("*.jinja")):
         if path.stem.endswith("_training"):
             continue
-        ours.template = compile_template(path.read_text(), smol)
+        ours.template = ours.hf.chat_template = path.read_text()
         for messages, arguments in cases:
             try:
                 expected = theirs.apply_chat_template(
@@ -91,7 +103,7 @@ def test_ids_equal_those_of_transformers_for_every_template_that_trl_ships(smol)
                 )
             except Exception:  # not every template takes a system turn, or tools
                 continue
-            assert ours.encode_prompt(messages, **arguments) == expected, path.stem
+            assert prompt_ids(ours, messages, **arguments) == expected, path.stem
             compared += 1
     assert compared > 350
 
@@ -118,10 +130,10 @@ def test_sft_teaches_every_reply_with_its_end_token_and_nothing_else(
     messages = [said("system", "Say Yes."), *CHAT, said("assistant", "Yes.")]
     data = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
     words = [f"model={tmp_path / template}", f"data={data}", "eval_every=0"]
-    setup = sft.prepare(load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
+    setup = set_up(sft, load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
     [example] = setup.train
-    assert example.ids == theirs.apply_chat_template(messages, return_dict=False)
-    shown = marked(setup.tokenizer, example.ids, example.taught)
+    assert example.prompt + example.rest == theirs.apply_chat_template(messages, return_dict=False)
+    shown = setup.encoder.marked(example.rest, example.taught)
     assert re.findall(r"(?s)\[\[(.*?)\]\]", shown) == expected
 
 
@@ -132,7 +144,9 @@ def test_sharegpts_calls_are_taught_and_its_observations_are_not(prepared):
     row = {"conversations": [{"from": who, "value": text} for who, text in turns]}
     row |= {"tools": json.dumps([WEATHER["function"]]), "system": "You forecast."}
     setup = prepared(sft, [row], template="qwen2_5")
-    shown = marked(setup.tokenizer, setup.train[0].ids, setup.train[0].taught)
+    [example] = setup.train
+    shown = setup.encoder.with_reply(example.prompt, [])
+    shown += setup.encoder.marked(example.rest, example.taught)
     assert "You forecast." in shown and "Today's weather" in shown and "drizzle" in shown
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Malmö"}}\n</tool_call>'
     assert re.findall(r"(?s)\[\[(.*?)<\|im_end\|>\]\]", shown) == [call, "A little."]
@@ -154,7 +168,9 @@ def test_sft_layouts(row, shown, prepared, capsys):
 
 def test_sft_cuts_and_drops_long_rows_with_a_count(prepared, capsys):
     rows = [{"prompt": "a" * n, "completion": "bbbb"} for n in (2, 6, 7, 9)]
-    assert [len(example.ids) for example in prepared(sft, rows, "max_length=8").train] == [7, 8, 8]
+    assert [
+        len(example.prompt + example.rest) for example in prepared(sft, rows, "max_length=8").train
+    ] == [7, 8, 8]
     warned = capsys.readouterr().err
     assert "2 cut to max_length=8" in warned and "1 dropped" in warned
 
@@ -291,10 +307,13 @@ def test_the_templates_end_of_turn_stops_sampling_and_rewards_see_special_tags(s
 
 def test_levels_that_are_all_different_cost_no_table(prepared):
     rows = [{"prompt": "a", "answer": 1, "level": i / 7} for i in range(3000)]
-    setup = prepared(grpo, rows, "curriculum_steps=2")
-    cfg = grpo.Config(curriculum_steps=2)
-    assert [grpo.unlocked_level(cfg, setup.train, step) for step in (1, 3, 10**6)] == [
-        0,
-        1 / 7,
-        2999 / 7,
-    ]
+    peaks = []
+    for count in (1500, 3000):
+        tracemalloc.start()
+        setup = prepared(grpo, rows[:count], "curriculum_steps=2")
+        cfg = grpo.Config(curriculum_steps=2)
+        sizes = [len(grpo.unlocked(cfg, setup.train, step)) for step in (1, 3, 10**6)]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert sizes == [1, 2, count]
+    assert peaks[1] < 2.5 * peaks[0]  # a list of the rows for each level would take four times

@@ -18,9 +18,9 @@ from test_models import PROMPTS, REPLIES, TOKENIZER, grads, tiny, tokens
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.torch_version import TorchVersion
 
-import common
-from models import decoder, lora, rows, sampler
-from models.decoder import Decoder
+from plainloop import common
+from plainloop.models import decoder, lora, rows, sampler
+from plainloop.models.decoder import Decoder
 
 # --------------------------------------------------------------------------------------------------
 # Stand-ins
@@ -110,7 +110,8 @@ def as_on_a_gpu(module, record=traced, flash=True):
 def mutant(name, right, wrong):
     source = (ROOT / f"models/{name}.py").read_text()
     assert source.count(right) == 1, "the code has changed, so plant the mistake anew"
-    module = types.ModuleType(f"models.{name}")
+    module = types.ModuleType(f"plainloop.models.{name}")
+    module.__package__ = "plainloop.models"
     exec(source.replace(right, wrong), vars(module))
     return module
 
@@ -148,7 +149,7 @@ def test_flash_attention_gives_the_values_and_gradients_of_plain_attention(versi
     ("right", "wrong"),
     [
         ("causal = (-1, 0)", "causal = (-1, -1)"),
-        ("self.starts[0], self.starts[1]", "self.starts[0], self.starts[0]"),
+        ("*self.starts,", "self.starts[0], self.starts[0],"),
         ("max(self.k_lengths))", "max(self.q_lengths))"),
         (".cumsum(dim=1).int()", ".cumsum(dim=1)"),
     ],
@@ -192,7 +193,7 @@ class Dictation:
 
     sampled, calls = [True] * 99, []
 
-    def session(self, tokenizer):
+    def __call__(self):
         return self
 
     def next(self, token):

@@ -9,9 +9,9 @@ import torch
 from helpers import ROOT, SCRIPTS, arguments, call, logged, refusal, run, write_rows
 from pretend import pretend
 
-from plumbing import plugins
-from plumbing.config import load_config
-from plumbing.launch import run_main
+from plainloop.plumbing import plugins
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import run_main
 
 pytestmark = pytest.mark.slow
 

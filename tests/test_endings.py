@@ -25,9 +25,9 @@ from helpers import (
 from test_rewards import reward_key
 
 import grpo
-from models import sampler
-from plumbing import storage
-from plumbing.launch import launch
+from plainloop.models import sampler
+from plainloop.plumbing import storage
+from plainloop.plumbing.launch import launch
 
 pytestmark = pytest.mark.slow
 
@@ -91,7 +91,7 @@ def test_a_half_applied_update_is_never_saved(tmp_path, monkeypatch):
 def test_running_out_of_memory_on_a_cpu_names_the_key(owner, name, key, tmp_path, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     monkeypatch.setattr(sys, "argv", ["grpo.py", *arguments("grpo", tmp_path)])
-    with pytest.raises(SystemExit, match=f"^error: out of memory. Lower {key}"):
+    with pytest.raises(SystemExit, match=f"^error: out of memory. Lower .*{key}"):
         launch(grpo.main, grpo.Config)
 
 

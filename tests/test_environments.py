@@ -8,12 +8,12 @@ import torch
 from helpers import CPU, call, lines, logged, refusal, run, with_template, write_rows
 from test_rewards import write
 
-import common
 import grpo
-from models import lm, sampler
-from plumbing import plugins
-from plumbing.config import load_config
-from tasks import guess
+from plainloop import common
+from plainloop.models import loading, sampler
+from plainloop.plumbing import plugins
+from plainloop.plumbing.config import load_config
+from plainloop.tasks import guess
 
 COUNTER = '''
     class Counter:
@@ -57,7 +57,7 @@ def play(smol, tmp_path, monkeypatch):
         words += [f"environment={tmp_path}/counter.py:Counter", "eval_every=0", "max_new_tokens=64"]
         words += [f"rewards={{{tmp_path}/counter.py:count: 0}}", f"out_dir={tmp_path}/run"]
         cfg = load_config(grpo.Config, ["grpo_hf", *words, *overrides])
-        setup = grpo.prepare(cfg)
+        setup = grpo.Setup(cfg)
         turns = [list(script) for script in scripts]
 
         def scripted(prompts, rngs, cap):
@@ -70,9 +70,9 @@ def play(smol, tmp_path, monkeypatch):
             ]
 
         rngs = [common.rng(0, "test", i) for i in range(len(scripts))]
-        problems = setup.train * len(scripts)
-        episodes = setup.environment.play(setup.tokenizer, problems, rngs, scripted)
-        return setup, episodes, setup.rewards.score_text([p.row for p in problems], episodes)
+        rows = [setup.train[0].row] * len(scripts)
+        episodes = setup.environment.play(setup.encoder, rows, rngs, scripted)
+        return setup, episodes, setup.environment.score(setup.rewards, rows, episodes, 0, ())
 
     yield play
     plugins.forget()
@@ -131,7 +131,7 @@ CHATTY = """
 
 def chatty(tmp_path, step='"go on " * (len(text) + 1)'):
     write(tmp_path, {"chatty.py": CHATTY.replace("STEP", step)})
-    task = "from tasks.guess import demonstration, rows"
+    task = "from plainloop.tasks.guess import demonstration, rows"
     write(tmp_path, {"task.py": task})
     words = [f"environment={tmp_path}/chatty.py:Chatty", f"task={tmp_path}/task.py"]
     return [*words, "rewards={}", "max_turns=3"]
@@ -139,21 +139,21 @@ def chatty(tmp_path, step='"go on " * (len(text) + 1)'):
 
 def test_only_the_models_tokens_get_a_gradient_and_the_sampler_agrees(tmp_path, monkeypatch):
     seen = []
-    split, loss = grpo.split_rollout, grpo.grpo_loss
+    split, loss = grpo.split_rows, grpo.grpo_loss
 
-    def check_rollout(cfg, model, rollout, advantages):
-        for episode in rollout.completions.values():
+    def check_rollout(cfg, model, completions, rows):
+        for episode in completions.values():
             assert episode.turns == 3 and episode.sampled.count(False) > 12
             logp = model.logprobs([episode.prompt], [episode.ids])[0]
             own = torch.tensor(episode.sampled)
             torch.testing.assert_close(logp[own], torch.tensor(episode.logprobs)[own])
-        return split(cfg, model, rollout, advantages)
+        return split(cfg, model, completions, rows)
 
     def check_loss(logp, **arguments):
         logp.register_hook(lambda grad: seen.append(torch.equal(grad != 0, arguments["mask"])))
         return loss(logp, **arguments)
 
-    monkeypatch.setattr(grpo, "split_rollout", check_rollout)
+    monkeypatch.setattr(grpo, "split_rows", check_rollout)
     monkeypatch.setattr(grpo, "grpo_loss", check_loss)
     run("grpo", tmp_path / "run", *chatty(tmp_path), "steps=2", "beta=0", "eval_every=0")
     assert seen and all(seen)
@@ -163,14 +163,14 @@ def test_batching_changes_no_episode_and_an_observation_is_read_in_one_pass(tmp_
     words = [*chatty(tmp_path, '"x" * 300'), "steps=1", "eval_every=0"]
     run("grpo", tmp_path / "alone", *words, "sample_batch=1")
     passes = []
-    load = lm.load_model
+    load = loading.load_model
 
     def counting(*args):
         model = load(*args)
         model.register_forward_hook(lambda *_: passes.append(1))
         return model
 
-    monkeypatch.setattr(lm, "load_model", counting)
+    monkeypatch.setattr(loading, "load_model", counting)
     run("grpo", tmp_path / "together", *words)
     assert len(passes) <= 3 * 8 + 8  # a pass for each sampled token, and a few for the loss
     alone, together = (lines(tmp_path / name / "samples.jsonl") for name in ("alone", "together"))

@@ -38,7 +38,7 @@ if __name__ == "__main__":
 
 from helpers import assert_same_gradient, finish, gradients, randomise, replay, write_rows  # noqa: E402
 
-from models import lora  # noqa: E402
+from plainloop.models import lora  # noqa: E402
 
 
 @every_program

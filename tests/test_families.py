@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,9 +21,10 @@ from helpers import (
 from safetensors.torch import load_file
 from test_hub import edited, load
 
-import common
-from models import lm, lora, sampler, transformers_lm
-from models.tokenizer import HFTokenizer
+from plainloop import common
+from plainloop.models import loading, lora, sampler, transformers_lm
+from plainloop.models.saving import network
+from plainloop.models.tokenizer import HFTokenizer
 
 pytestmark = pytest.mark.slow
 BASE = {"vocab_size": 304, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -161,7 +163,7 @@ def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tm
         expected = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True)
         logp = ours.logprobs(PROMPTS, replies)
         torch.testing.assert_close(logp, expected, atol=1e-4, rtol=1e-4)
-        assert_same_gradient(gradient(ours.network, logp.sum()), gradient(theirs, expected.sum()))
+        assert_same_gradient(gradient(network(ours), logp.sum()), gradient(theirs, expected.sum()))
 
     rngs = [common.rng(0, "test", i) for i in range(3)]
     for prompt, drawn in zip(
@@ -172,7 +174,7 @@ def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tm
 
     cfg = train("grpo", folder, tmp_path / "run", "lora_rank=2")
     cfg = call("grpo", cfg.folder, "mode=export")
-    trained = lm.load_trained(cfg, None, CPU)
+    trained = loading.load_model(replace(cfg, mode="eval"), None, CPU)
     logits = logits_of(trained, IDS)
     assert (logits - theirs(IDS).logits[0]).abs().max() > 1e-3
     exported = under_its_own_class(cfg.folder / "export")
@@ -245,7 +247,7 @@ def test_the_probe_notices_what_flat_rows_would_break(name, checkpoint, tmp_path
 
 def test_longrope_is_held_to_its_original_context(checkpoint, tmp_path):
     folder = build("phi3 longrope", checkpoint, tmp_path)
-    assert lm.load_tokenizer(lm.LMConfig(model=str(folder)), None).context == 256
+    assert loading.load_tokenizer(loading.LMConfig(model=str(folder)), None).context == 256
     assert "LongRoPE" in refusal(load(folder).logprobs, [[5] * 250], [[6] * 10])
 
 

@@ -7,7 +7,8 @@ import json
 import pytest
 from helpers import refusal, write_rows
 
-from tasks.kit.files import Row, read_rows
+from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.row import Row
 
 
 def prompts(name):
@@ -39,7 +40,7 @@ def test_a_folder_with_more_than_one_set_is_refused(shards, stranger):
 
 
 def test_nothing_to_read_is_refused_by_key(tmp_path):
-    assert refusal(read_rows, tmp_path, "eval_data").startswith("eval_data: the folder")
+    assert refusal(read_rows, tmp_path, "eval_data").startswith("eval_data: no file")
     assert refusal(read_rows, tmp_path / "*.csv").startswith("data: no file")
 
 
@@ -109,13 +110,13 @@ def test_a_cell_of_quoted_answers_is_a_list(tmp_path):
 @pytest.mark.parametrize("text", ["['up' 'down']", "['up'\n \"it's down\"]"])
 def test_a_list_without_commas_is_refused_and_not_glued(text, tmp_path):
     row = cell(tmp_path, "responses", text)
-    for read in (row.structured, row.text_or_list, row.decoded):
+    for read in (row.text_or_list, row.decoded):
         assert "line 2: responses is a list with no commas" in refusal(read, "responses")
 
 
 def test_quotes_inside_a_string_are_not_a_missing_comma(tmp_path):
     replies = ['say "a" "b"', "fine"]
-    assert cell(tmp_path, "responses", str(replies)).structured("responses") == replies
+    assert cell(tmp_path, "responses", str(replies)).decoded("responses") == replies
 
 
 def test_a_cell_may_hold_a_mapping(tmp_path):

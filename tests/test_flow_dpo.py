@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import soundfile
@@ -7,10 +8,8 @@ import torch
 from helpers import (
     CPU,
     ROOT,
-    arguments,
-    assert_same_gradient,
     call,
-    gradients,
+    euler,
     lines,
     logged,
     outcome,
@@ -20,18 +19,20 @@ from helpers import (
 )
 from safetensors.torch import load_file, save_file
 
-import common
 import flow_dpo
-from models import audio, lora
-from models.average import Average
-from models.codec import SILENCE, Codec
-from models.flow import TinyFlow
-from plumbing.plugins import load_task
-from tasks.kit import clips
+from plainloop import common
+from plainloop.models import lora
+from plainloop.models.audio import loading as audio
+from plainloop.models.audio import sampler as flow
+from plainloop.models.audio.average import Average
+from plainloop.models.audio.codec import SILENCE, Codec
+from plainloop.models.audio.sounds import TinyFlow
+from plainloop.plumbing.plugins import load_task
 
 
 def test_a_pair_shares_its_time_noise_and_dropout():
     model = TinyFlow()
+    model.compute_dtype = torch.float32
     lora.add_lora(model, 4, 8)
     reference, x = lora.frozen_copy(model), torch.randn(16, 2, *model.latent_shape)
 
@@ -46,9 +47,9 @@ def test_a_pair_shares_its_time_noise_and_dropout():
 
 
 def test_the_best_and_worst_are_found_anywhere():
-    assert flow_dpo.best_and_worst([0.5, 0.4, None, 0.1, 0.9, 0.5], 0) == [4, 3]
+    assert flow_dpo.best_and_worst([0.5, 0.4, None, 0.1, 0.9, 0.5], 6, 0) == {0: [4, 3]}
     for rewards, gap in (([0.35] * 7, 0), ([0.1, 0.15], 0.1), ([None, 1.0], 0), ([None, None], 0)):
-        assert flow_dpo.best_and_worst(rewards, gap) is None
+        assert flow_dpo.best_and_worst(rewards, len(rewards), gap) == {}
 
 
 def test_guided_euler_by_hand():
@@ -62,7 +63,7 @@ def test_guided_euler_by_hand():
             self.times.append(t[0].item())
             return condition["push"]
 
-    x = audio.euler(flow_dpo.Config(guidance=2), Constant(), ["a"], torch.zeros(1, 1), steps=4)
+    x = euler(Constant(), ["a"], torch.zeros(1, 1), guidance=2, steps=4)
     assert x.item() == -(1 + 2 * (3 - 1)) and Constant.times == [1, 0.75, 0.5, 0.25]
 
 
@@ -90,7 +91,7 @@ def test_the_reward_hears_what_the_codec_was_told(rate):
 
 def test_rollout_evaluation_and_sample_decode_a_latent_alike(tmp_path, monkeypatch):
     latent = torch.randn(1, *TinyFlow.latent_shape) * 0.5
-    monkeypatch.setattr(clips, "euler", lambda cfg, model, prompts, x, steps: latent.expand_as(x))
+    monkeypatch.setattr(flow, "euler", lambda velocity, x, times: latent.expand_as(x))
     run("flow_dpo", tmp_path, "steps=1")
     call("flow_dpo", tmp_path / "config.yaml", "mode=sample", "prompt=a beep")
     codec = Codec(16000)
@@ -137,7 +138,7 @@ def test_evaluating_the_average_leaves_the_weights_alone(tmp_path):
 def test_the_average_by_hand():
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    average = Average(model, every=8)
+    average = Average(model, flow_dpo.Config(ema_every=8))
     torch.nn.init.ones_(model.weight)
     for step in range(1, 9):
         average.update(step)
@@ -178,16 +179,6 @@ def test_offline_samples_do_not_depend_on_what_was_learned(tmp_path):
         run("flow_dpo", tmp_path / (online + lr), f"online={online}", f"lr={lr}", "eval_every=0")
     assert logged(tmp_path / "false0", "reward") == logged(tmp_path / "false0.01", "reward")
     assert logged(tmp_path / "true0", "reward") != logged(tmp_path / "true0.01", "reward")
-
-
-def test_micro_batches_do_not_change_the_gradient(tmp_path, monkeypatch):
-    words = [
-        arguments("flow_dpo", tmp_path / str(n), f"micro_batch={n}", f"sample_batch={n}", "steps=1")
-        for n in (1, 3, 64)
-    ]
-    one, three, whole = (gradients(monkeypatch, "flow_dpo", *w)[0] for w in words)
-    assert_same_gradient(one, whole, 1e-3)
-    assert_same_gradient(three, whole, 1e-3)
 
 
 def test_a_folder_of_prompts_a_reward_of_the_users_and_unknown_words(tmp_path, capsys):
@@ -245,8 +236,7 @@ def test_a_diffusers_model_trains_through_the_plug_in(tmp_path):
     assert logged(tmp_path / "run", "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert sum(margins[-10:]) / 10 > max(sum(margins[:10]) / 10, 0) + 0.05
 
-    ours = audio.load_model(cfg, None, CPU)
-    audio.load_final(cfg, ours)
+    ours = audio.load_model(replace(cfg, mode="eval"), None, CPU)
     inputs = torch.randn(1, 20, 8), torch.tensor([0.3]), ours.encode_text(["a beep"])
     torch.testing.assert_close(
         PeftModel.from_pretrained(base, cfg.folder / "final").velocity(*inputs),

@@ -7,11 +7,12 @@ import torch
 from helpers import arguments, assert_same_gradient, gradients, logged, outcome, randomise, run
 from torch.distributions import Normal, kl_divergence
 
-import common
 import flow_grpo
 from flow_grpo import Step, schedule
-from models.flow import TinyFlow
-from tasks.kit import clips
+from plainloop import common
+from plainloop.inputs import audio_clips as clips
+from plainloop.models.audio import sampler as flow
+from plainloop.models.audio.sounds import TinyFlow
 
 
 def test_the_step_that_the_docstring_works_by_hand():
@@ -48,11 +49,12 @@ def test_log_probability_and_kl_are_those_of_torchs_normal():
 
 def test_with_no_noise_the_sampler_is_eulers_method():
     model = randomise(TinyFlow())
-    velocity = common.guided_velocity(model, ["a beep", "a hum"], guidance=2)
-    times = common.time_grid(model, 5)
+    model.compute_dtype = torch.float32
+    velocity = flow.guided_velocity(model, ["a beep", "a hum"], guidance=2)
+    times = flow.time_grid(model, 5)
     rngs = [common.rng(0, "test", i) for i in range(2)]
     points = flow_grpo.sample_paths(model, velocity, schedule(times, 0.0, 5), rngs)
-    assert torch.equal(points[-1], common.euler(velocity, points[0], times))
+    assert torch.equal(points[-1], flow.euler(velocity, points[0], times))
 
 
 def test_noisy_steps_reach_the_distribution_that_plain_steps_do():
@@ -93,13 +95,13 @@ def test_overlapped_rewards_run_beside_the_sampler_to_the_same_result(
     script, tmp_path, monkeypatch
 ):
     run(script, tmp_path / "plain", "sample_batch=2")
-    score, draw = clips.Listener.score, common.draw_noise
+    score, draw = clips.Rewards.score, flow.draw_noise
     next_batch_began = threading.Event()
 
-    def score_once_the_next_has_begun(self, numbers, waveforms):
-        if numbers[0] == 0:
+    def score_once_the_next_has_begun(self, rows, step, groups, *args, **shared):
+        if groups[0] == 0 and step > 0:
             assert next_batch_began.wait(20)
-        score(self, numbers, waveforms)
+        return score(self, rows, step, groups, *args, **shared)
 
     def note_a_batch(model, generators):
         if threading.active_count() > threads:
@@ -107,7 +109,7 @@ def test_overlapped_rewards_run_beside_the_sampler_to_the_same_result(
         return draw(model, generators)
 
     threads = threading.active_count()
-    monkeypatch.setattr(clips.Listener, "score", score_once_the_next_has_begun)
-    monkeypatch.setattr(common, "draw_noise", note_a_batch)
+    monkeypatch.setattr(clips.Rewards, "score", score_once_the_next_has_begun)
+    monkeypatch.setattr(flow, "draw_noise", note_a_batch)
     run(script, tmp_path / "overlapped", "sample_batch=2", "overlap_rewards=true")
     assert outcome(tmp_path / "overlapped") == outcome(tmp_path / "plain")

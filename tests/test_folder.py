@@ -15,9 +15,10 @@ from test_released import FIRST, copy_of
 
 import grpo
 import sft
-from plumbing import identity, messages, outputs, released, settings, storage
-from plumbing.config import load_config
-from plumbing.launch import launch
+from plainloop.plumbing import folder as folders
+from plainloop.plumbing import messages, settings
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import launch
 
 pytestmark = pytest.mark.slow
 
@@ -100,8 +101,8 @@ def test_export_gives_the_newest_weights_if_final_was_cut_off(script, tmp_path, 
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        move = outputs.move
-        patch.setattr(outputs, "move", lambda a, b: (cut_off if "final" in b.parts else move)(a, b))
+        move = shutil.move
+        patch.setattr(shutil, "move", lambda a, b: (cut_off if "final" in b.parts else move)(a, b))
         run(script, tmp_path / "run", "steps=7")
     call(script, tmp_path / "run", "mode=export")
     exported = load_file(next(tmp_path.glob("run/export/*.safetensors")))
@@ -132,7 +133,7 @@ def test_two_reward_files_of_one_name_both_count(tmp_path, capsys):
     cfg = run("grpo", tmp_path / "run", key % 2, "system_prompt=see a/b.py")
     assert "different rewards" in refusal(call, "grpo", cfg.folder, key % 3)
     (tmp_path / "a/r.py").write_text((tmp_path / "a/r.py").read_text() + "\n")
-    assert cfg.changes("keys", "code") == ["r.py"]
+    assert cfg.run_folder.changed_keys() + cfg.run_folder.changed_code() == ["r.py"]
 
     # The same run, as version 0.1 recorded it.
     record = json.loads((cfg.folder / "run.json").read_text())
@@ -140,8 +141,7 @@ def test_two_reward_files_of_one_name_both_count(tmp_path, capsys):
     record["code"] = {"r.py": record["code"]["r.py#2"], "b.py": "e3b0c44298fc1c14"}
     del record["started"]
     (cfg.folder / "run.json").write_text(json.dumps(record))
-    assert released.recorded_value("see a/b.py") == "b.py"
-    assert cfg.changes("keys", "code") == []
+    assert cfg.run_folder.changed_keys() + cfg.run_folder.changed_code() == []
 
 
 def test_a_key_that_is_newer_than_the_run_must_keep_its_default(tmp_path):
@@ -222,28 +222,13 @@ def test_the_other_modes_find_the_run_that_the_command_trained(tmp_path, monkeyp
 
 
 def test_a_function_counts_by_its_code_and_its_constants():
-    def near(texts, target):
-        return [-abs(len(text) - target) for text in texts]
-
-    class Near:
-        def __init__(self, target):
-            self.target = target
-
-        def __call__(self, texts):
-            return near(texts, self.target)
-
     def made_for(target):
-        return [functools.partial(near, target=target), Near(target), lambda t: near(t, target)]
+        return lambda texts: [-abs(len(text) - target) for text in texts]
 
-    prints = [list(map(identity.function_fingerprint, made_for(n))) for n in (10, 10, 50)]
-    assert prints[0] == prints[1] and len({*prints[0], *prints[2]}) == 6
-
-
-def test_a_script_that_writes_final_itself_has_a_finished_run(tmp_path, monkeypatch):
-    """As version 0.1's reinforce.py does."""
-    monkeypatch.setattr(outputs, "writing", lambda cfg, name: storage.atomic(cfg.folder / name))
-    for steps in (2, 4):
-        assert outputs.has_final(run("reinforce", tmp_path, f"steps={steps}"))
+    first, same, other = (folders.function_fingerprint(made_for(n)) for n in (10, 10, 50))
+    assert first == same != other
+    sourceless = functools.partial(made_for, 10)  # it cannot be compared, so it is always new
+    assert folders.function_fingerprint(sourceless) != folders.function_fingerprint(sourceless)
 
 
 def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
@@ -254,7 +239,7 @@ def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
         sft,
         "generate",
-        lambda *args, **keys: asked.extend(keys["prompts"]) or generate(*args, **keys),
+        lambda *args, **keys: asked.extend(args[2]) or generate(*args, **keys),
     )
     call("sft", folder, "mode=sample", f"eval_data={tmp_path}/questions.txt")
     assert asked == [list(b"Spell out 12:")]

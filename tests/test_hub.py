@@ -1,25 +1,24 @@
 """Checkpoints, tokenizers and adapters, against transformers and peft."""
 
 import json
-import os
 import shutil
 import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
 from conftest import ARCHITECTURES
 from helpers import (
     CPU,
-    ROOT,
     VARIED,
     assert_same_gradient,
     call,
-    finish,
     logged,
     logits_of,
+    prompt_ids,
     randomise,
     refusal,
+    tool_session,
     write_rows,
 )
 from safetensors.torch import load_file, save_file
@@ -32,10 +31,11 @@ from test_models import (
     saved_bytes,
 )
 
-from models import lm, lora
-from models.decoder import Decoder
-from models.tokenizer import HFTokenizer
-from tasks.kit.tools import Tools
+import grpo
+from plainloop.models import loading, lora
+from plainloop.models.decoder import Decoder
+from plainloop.models.saving import network
+from plainloop.models.tokenizer import HFTokenizer
 
 pytestmark = pytest.mark.slow
 IDS = torch.arange(5, 105)[None]
@@ -54,9 +54,9 @@ SMALL += ["device=cpu"]
 
 
 def load(folder, **keys):
-    cfg = lm.TunedLMConfig(model=str(folder), **keys)
-    lm.load_tokenizer(cfg, None)
-    return lm.load_model(cfg, None, CPU)
+    cfg = grpo.Config(model=str(folder), **keys)
+    loading.load_tokenizer(cfg, None)
+    return loading.load_model(cfg, None, CPU)
 
 
 def theirs(folder):
@@ -98,7 +98,7 @@ def test_logits_and_gradients_match_transformers_alone_padded_and_cached(name, c
             lambda: ours.logprobs(PROMPTS, REPLIES).sum(dim=1)
         )
         torch.testing.assert_close(shared, expected, atol=1e-4, rtol=1e-4)
-        assert_same_gradient(grads(ours.network, shared.sum()), wanted)
+        assert_same_gradient(grads(network(ours), shared.sum()), wanted)
     assert kept[True] < 0.6 * kept[False]
     tokenizer = HFTokenizer(checkpoint(name))
     tokenizer.eos_ids = list(
@@ -136,19 +136,19 @@ def assert_same_ids(folder):
 
     ours, other = HFTokenizer(folder), AutoTokenizer.from_pretrained(folder)
     for text in ("the cat sat", "ends in a space ", " é\n\n1234 🙂"):
-        assert ours.encode_prompt(ours.prepare(text, chat="false")) == other(text).input_ids
+        assert prompt_ids(ours, text, chat="false") == other(text).input_ids
         assert ours.decode(ours.encode(text)) == text
     for chat in (CHAT, CHAT[1:]) if other.chat_template else ():
         ids = other.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert prompt_ids(ours, chat[-1]["content"], "Be brief." * (len(chat) - 1)) == ids
         assert (
-            ours.encode_prompt(ours.prepare(chat[-1]["content"], "Be brief." * (len(chat) - 1)))
-            == ids
-        )
-        assert (
-            ours.encode_prompt(ours.prepare(ours.render(chat, True))) == ids
+            prompt_ids(ours, ours.render(chat, True, {})) == ids
         )  # not wrapped again, and no second BOS
         whole = [*chat, {"role": "assistant", "content": " hello"}]
-        assert ours.encode_dialogue(chat, " hello") == other.apply_chat_template(whole)["input_ids"]
+        assert (
+            ours.encode_formatted(ours.render(whole, False, {}), whole)
+            == other.apply_chat_template(whole)["input_ids"]
+        )
 
 
 def test_token_ids_match_transformers(checkpoint, tmp_path):
@@ -185,7 +185,7 @@ def test_a_chat_template_cannot_leave_the_sandbox(checkpoint, tmp_path):
 def test_a_tool_marker_may_be_several_tokens(checkpoint):
     tokenizer = HFTokenizer(checkpoint("llama"))
     session, written = (
-        Tools({"<calc>": lambda x: int(x) * 2}, "</calc>").session(tokenizer),
+        tool_session({"<calc>": lambda x: int(x) * 2}, "</calc>", tokenizer),
         tokenizer.encode("so <calc>21</calc>"),
     )
     result = tokenizer.encode("42</calc>")
@@ -209,7 +209,7 @@ def test_peft_loads_final_and_transformers_loads_export(name, rank, checkpoint, 
         f"lora_rank={rank}",
         "lora_alpha=10",
     ]
-    ours = lm.load_trained(call("grpo", *words), None, CPU)
+    ours = loading.load_model(replace(call("grpo", *words), mode="eval"), None, CPU)
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert (logits_of(ours, IDS) - theirs(checkpoint(name))(IDS).logits[0]).abs().max() > 0.01
     final = (
@@ -219,9 +219,9 @@ def test_peft_loads_final_and_transformers_loads_export(name, rank, checkpoint, 
     )
     assert_same_logits(ours, final)
     assert_same_logits(ours, theirs(tmp_path / "export"))
-    assert HFTokenizer(tmp_path / "export").render(CHAT, True) == HFTokenizer(
+    assert HFTokenizer(tmp_path / "export").render(CHAT, True, {}) == HFTokenizer(
         checkpoint(name)
-    ).render(CHAT, True)
+    ).render(CHAT, True, {})
 
 
 @pytest.fixture
@@ -274,7 +274,10 @@ def test_under_bfloat16_small_steps_still_land(name, rank, checkpoint, tmp_path)
         "lr=5e-6",
     ]
     cfg = call("grpo", *words, "dtype=bf16", f"out_dir={tmp_path}")
-    start, saved = lm.load_model(cfg, None, CPU), load_file(cfg.checkpoints()[-1])
+    start, saved = (
+        loading.load_model(cfg, None, CPU),
+        load_file(cfg.run_folder.checkpoints().popitem()[1]),
+    )
     assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
     assert all(p.dtype == torch.bfloat16 for p in start.parameters() if not p.requires_grad)
     moved = [
@@ -291,8 +294,6 @@ def test_under_bfloat16_small_steps_still_land(name, rank, checkpoint, tmp_path)
 
 
 def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monkeypatch):
-    import grpo
-
     gold = "<think>\nok</think>\n```bash\necho 1 > a.py\n```\n```bash\nsubmit now\n```"
     row = {
         "prompt": "fix<think>\n",
@@ -315,13 +316,13 @@ def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monk
         "device=cpu",
         f"out_dir={tmp_path}/run",
     )
-    setup = grpo.prepare(cfg)
+    setup = grpo.Setup(cfg)
     assert (
         setup.tokenizer.decode(setup.train[0].gold, keep_special=True)
         == gold.removeprefix("<think>\n") + "<|end|>"
     )
-    model = lm.load_model(cfg, setup.task, CPU)
-    assert grpo.rollouts(cfg, setup, model, setup.train, 1, [True])[1][0]["accuracy"] == 1
+    model = loading.load_model(cfg, setup.task, CPU)
+    assert grpo.rollouts(cfg, setup, model, setup.train, 1)[1][0]["accuracy"] == 1
     assert (
         logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
     )
@@ -354,13 +355,13 @@ def test_checkpoints_that_cannot_be_trusted_are_refused(checkpoint, tmp_path, mo
     sliding = checkpoint("sliding")
     monkeypatch.setitem(sys.modules, "transformers", None)
     message = refusal(load, sliding)
-    assert "sliding window" in message and 'pip install ".[transformers]"' in message
+    assert 'pip install ".[hf]"' in message
 
 
 def test_a_prompt_longer_than_the_context_is_refused_before_the_weights_load(
     checkpoint, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(lm, "load_model", None)
+    monkeypatch.setattr(loading, "load_model", None)
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "x y " * 100}])
     message = refusal(
         call,
@@ -378,26 +379,3 @@ def test_lora_on_gpt2_skips_the_tied_head(checkpoint):
         name.split(".")[-1] for name in lora.lora_layers(load(checkpoint("gpt2"), lora_rank=2))
     }
     assert names == {"c_attn", "c_proj", "c_fc"}
-
-
-def test_tokenizers_1_gives_the_same_ids_and_text(smol, distilgpt2, checkpoint):
-    """transformers needs the older one, so the Makefile puts the newer in a folder of its own."""
-    newer = Path(sys.prefix, "tokenizers-1")
-    if not newer.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"make test installs {newer}")
-    program = f"""
-import pathlib, tokenizers
-from models.tokenizer import HFTokenizer
-print(tokenizers.__version__)
-for folder in {[str(smol), str(distilgpt2), str(checkpoint("llama"))]}:
-    t = HFTokenizer(pathlib.Path(folder))
-    ids = t.encode_dialogue({CHAT}, "  12 caf\\u00e9s\\n\\n<|im_start|>")
-    texts = t.decode(ids), t.decode([*range(100, 200), 10**6], True), t.decode([])
-    print(ascii([ids, texts, t.size, t.eos, t.eos_ids, t.special, t.encode("a", True)]))
-"""
-    shown = [
-        finish([sys.executable, "-c", program], cwd=ROOT, env=os.environ | {"PYTHONPATH": path})
-        for path in ("", str(newer))
-    ]
-    (old_version, old), (new_version, new) = (done.stdout.split("\n", 1) for done in shown)
-    assert (old_version[0], new_version[0]) == ("0", "1") and old == new

@@ -11,12 +11,13 @@ import pytest
 from helpers import SCRIPTS, arguments, refusal, run
 
 import grpo
-from models import audio, lm
-from plumbing.config import load_config
-from plumbing.launch import launch
-from plumbing.messages import show_sample
-from tasks.kit import files
-from tasks.kit.files import read_rows
+from plainloop.inputs import file_formats as files
+from plainloop.inputs.file_formats import read_rows
+from plainloop.models import loading
+from plainloop.models.audio import loading as audio
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import launch
+from plainloop.plumbing.messages import show_sample
 
 ROWS = [{"prompt": 'é, "q"; a\u2028b\nc', "answer": "007"}, {"prompt": "1e5", "answer": "true"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -35,6 +36,7 @@ TEXTS = {
     "blank.jsonl": "\n" + JSONL.replace("}\n", "}\n \n"),
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": JSONL,
+    "was.csv.jsonl": JSONL,
     "a.csv": table(),
     "a.tsv": table("\t"),
     "semicolons.csv": table(";"),
@@ -79,7 +81,7 @@ def test_parquet(tmp_path, monkeypatch):
 
 BROKEN = [
     ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3: not JSON"),
-    ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: the field prompt appears twice"),
+    ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: the column prompt appears twice"),
     ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "line 1: the column prompt appears twice"),
     ("a.jsonl", b'{"prompt": "a"}\n"text"', "line 2: expected an object"),
     ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: the text is not valid Unicode"),
@@ -174,7 +176,7 @@ def test_a_bad_config_is_refused_by_name(text, message, tmp_path):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypatch):
-    monkeypatch.setattr(lm, "load_model", None)
+    monkeypatch.setattr(loading, "starting_model", None)
     monkeypatch.setattr(audio, "load_model", None)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "b"}\n{"body": "b"}\n')
     assert "rows.jsonl, line 2: no prompt" in refusal(

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT, SCRIPTS, VARIED, arguments, finish, logged
+from helpers import ROOT, SCRIPTS, arguments, finish, logged
 
 pytestmark = pytest.mark.slow
 EXTRAS = ["transformers", "peft", "trl", "diffusers", "pyarrow", "matplotlib", "wandb"]
@@ -100,7 +100,7 @@ for script in ("sft", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"):
     __import__(f"plainloop.{script}")
 assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 assert sys.modules["models"] is models and sys.modules["common"] is common
-assert not {"plumbing", "tasks"} & set(sys.modules)
+assert not {"plumbing", "tasks", "inputs"} & set(sys.modules)
 """
 
 
@@ -114,25 +114,7 @@ def test_from_python_in_a_project_that_has_its_own_models_and_common(site, tmp_p
 
 def test_the_tiny_demos_need_no_extra(tmp_path):
     runs = {script: arguments(script, tmp_path / script) for script in SCRIPTS}
-    program = f"from plumbing.config import load_config\nfor s, a in {runs!r}.items():\n"
+    program = f"from plainloop.plumbing.config import load_config\nfor s, a in {runs!r}.items():\n"
     program += "    m = __import__(s); m.main(load_config(m.Config, a))"
     finish(without([*EXTRAS, "tokenizers", "huggingface_hub"], program), cwd=ROOT)
     assert all((tmp_path / script / "final").is_dir() for script in SCRIPTS)
-
-
-def test_smollm2_trains_without_transformers(smol, tmp_path):
-    words = [
-        "grpo_hf",
-        f"out_dir={tmp_path}",
-        "steps=1",
-        "prompts_per_step=1",
-        "max_new_tokens=4",
-        "eval_every=0",
-        VARIED,
-    ]
-    program = "import grpo; from plumbing.config import load_config\n"
-    finish(without(EXTRAS, f"{program}grpo.main(load_config(grpo.Config, {words!r}))"), cwd=ROOT)
-    assert (
-        logged(tmp_path, "grad_norm")[0] > 0
-        and (tmp_path / "final/adapter_model.safetensors").exists()
-    )

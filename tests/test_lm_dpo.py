@@ -21,12 +21,13 @@ from helpers import (
 
 import lm_dpo
 from lm_dpo import Config, pick_pairs
-from models import lm
-from models.tokenizer import CharTokenizer
-from plumbing.messages import UserError
-from tasks import sentiment
-from tasks.kit.files import Row
-from tasks.kit.preferences import encode_pairs, preference_row
+from plainloop.inputs.dpo_pairs import encode_pairs, preference_row
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.row import Row
+from plainloop.models import loading
+from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing.messages import UserError
+from plainloop.tasks import sentiment
 
 PAIRS = [
     {"prompt": f"q{i}" * (i % 3 + 1), "chosen": "yes" * (i + 1), "rejected": f"no{i}"}
@@ -127,10 +128,6 @@ def test_an_unknown_variant_raises():
     zeros = torch.zeros(1, 2)
     with pytest.raises(ValueError, match="IPO"):
         lm_dpo.dpo_loss(zeros, zeros, zeros + 1, kind="IPO")
-    with pytest.raises(ValueError, match="DivPO"):
-        pick_pairs(Config(), ["a", "b"], [1, 0], "DivPO")
-    with pytest.raises(ValueError, match="rarity"):
-        pick_pairs(Config(weighting="rarity"), ["a", "b"], [1, 0], "plain")
 
 
 def test_the_pair_that_the_docstring_works_by_hand():
@@ -198,7 +195,8 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
     # Greedy replies of one token: their KL can be read off the two models' next-token logits.
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
     models = [
-        load(cfg, lm_dpo.load_task(cfg.task), CPU) for load in (lm.load_trained, lm.load_model)
+        load(cfg, lm_dpo.load_task(cfg.task), CPU)
+        for load in (loading.load_model, loading.starting_model)
     ]
     samples = lines(folder / "eval_samples.jsonl")
     assert len(samples) == 2
@@ -333,7 +331,7 @@ def test_drops_and_cuts_are_counted_and_kept_pairs_have_tokens_on_both_sides(cap
         preference_row(Row({"prompt": p, "chosen": c, "rejected": r}, f"line {n}"))
         for n, (p, c, r) in enumerate(texts, 1)
     ]
-    pairs = encode_pairs(rows, CharTokenizer(), Config(max_length=8), "training")
+    pairs = encode_pairs(Encoder(Config(max_length=8), CharTokenizer()), rows, "training")
     assert [(p.prompt, p.chosen, p.rejected) for p in pairs] == [
         ([112], [97, 256], [98, 256]),
         ([112], [97] * 7, [98, 256]),

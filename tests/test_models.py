@@ -1,18 +1,20 @@
 """The tiny models, the sampler, LoRA and SOAP, with nothing downloaded."""
 
 import copy
+import functools
 import math
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, assert_same_gradient, randomise
+from helpers import CPU, assert_same_gradient, randomise, tool_session
 
-import common
-from models import lm, lora, rows, sampler, soap
-from models.tokenizer import CharTokenizer
-from plumbing.config import RunConfig
-from tasks.kit.tools import Tools
+from plainloop import common
+from plainloop.models import lora, rows, sampler, soap
+from plainloop.models.tiny import build
+from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing.config import RunConfig
 
 TOKENIZER = CharTokenizer(["<calc>", "<stop>"])
 PROMPTS = [[5, 6, 7, 8, 9], [0], [5, 6, 7, 8, 9], [3, 0, 4]]
@@ -28,7 +30,7 @@ def tiny(kind="llama", vocab=TOKENIZER.size):
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
     }
-    return lm.build({"model_type": kind, "vocab_size": vocab, "num_key_value_heads": 2} | sizes)
+    return build({"model_type": kind, "vocab_size": vocab, "num_key_value_heads": 2} | sizes)
 
 
 def tokens(count, seed=0):
@@ -148,11 +150,12 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
     model = tiny(kind)
     model.lm_head = type(model.lm_head)(16, TOKENIZER.size)
     model.lm_head.bias.data[[257, 258]] += 4  # make the markers likely
+    model.head_for_chunks = lambda: model.head  # a real head has no bias
     drawn = sample(
         model,
         PROMPTS * 2,
         temperature=0.7,
-        tools=lambda: Tools({"<calc>": lambda _: "RESULT"}, "<stop>").session(CharTokenizer()),
+        tools=lambda: tool_session({"<calc>": lambda _: "RESULT"}, "<stop>", TOKENIZER),
     )
     assert_sampler_agrees_with_trainer(model, PROMPTS * 2, drawn, 0.7)
     assert sum(len(c.tool_calls) for c in drawn) > 4
@@ -170,14 +173,17 @@ def test_logprobs_agree_across_a_tool_call_and_its_output_gets_no_gradient(kind)
 
 
 def saved_bytes(function):
-    sizes = {}
+    """(its result, the bytes that its graph still holds for the backward pass)"""
+    held = weakref.WeakSet()
 
     def pack(t):
-        sizes[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
-        return t
+        held.add(saved := functools.partial(t.detach().detach))
+        saved.storage = t.untyped_storage()
+        return saved
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-        return function(), sum(sizes.values())
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved()):
+        result = function()
+    return result, sum({one.storage.data_ptr(): one.storage.nbytes() for one in held}.values())
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -11,8 +11,8 @@ from helpers import VARIED, call, lines, logged, refusal, write_rows
 from safetensors.torch import load_file, save_file
 from test_hub import edited, load, theirs
 
-from models import hf
-from plumbing import config
+from plainloop.models import hub
+from plainloop.plumbing import folder as folders
 
 pytestmark = pytest.mark.slow
 SMALL = ["prompts_per_step=1", "group_size=2", "max_new_tokens=4", "eval_every=0", VARIED]
@@ -54,7 +54,7 @@ def test_training_an_earlier_stage_further_is_noticed(base, tmp_path):
 
 
 @pytest.fixture
-def hub(base, tmp_path, monkeypatch):
+def branches_of(base, tmp_path, monkeypatch):
     """A stand-in for the hub with two commits. Returns its branches, which a test may move."""
     import huggingface_hub
 
@@ -72,18 +72,18 @@ def hub(base, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download_folder)
-    hf.download.cache_clear()
+    hub.download.cache_clear()
     yield branches
-    hf.download.cache_clear()
+    hub.download.cache_clear()
 
 
-def test_a_run_keeps_its_commit_when_the_hubs_main_moves(hub, tmp_path, monkeypatch):
+def test_a_run_keeps_its_commit_when_the_hubs_main_moves(branches_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("some-lab").mkdir()  # a local folder that is named like the organisation
     train("some-lab/model", "whole", steps=2)
     train("some-lab/model", "run")
-    hub["main"] = hub["next"]
-    hf.download.cache_clear()
+    branches_of["main"] = branches_of["next"]
+    hub.download.cache_clear()
     train("some-lab/model", "run", steps=2)
     assert logged(Path("run"), "grad_norm") == logged(Path("whole"), "grad_norm")
     train("some-lab/model@next", "other")
@@ -104,7 +104,7 @@ def test_a_gated_model_says_to_log_in(monkeypatch):
         raise GatedRepoError.__new__(GatedRepoError)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated)
-    assert "hf auth login" in refusal(hf.find, "some-lab/gated")
+    assert "hf auth login" in refusal(hub.find, "some-lab/gated")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_template_sees_the_day_on_which_the_run_began(base, tmp_path, monkeypa
         today = classmethod(lambda cls: date(1999, 12, 31))
 
     with monkeypatch.context() as patch:
-        patch.setattr(config, "date", LongAgo)
+        patch.setattr(folders, "date", LongAgo)
         train(base, tmp_path / "run")
     capsys.readouterr()
     train(base, tmp_path / "run", steps=2)

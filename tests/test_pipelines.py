@@ -1,15 +1,16 @@
 """Tiny random pipelines of diffusers, with the pipelines themselves as the oracle."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CPU, ROOT, call, logged, refusal, run, write_rows
+from helpers import CPU, ROOT, call, euler, logged, refusal, run, write_rows
 
 import flow_dpo
-from models import audio, lora
-from plumbing.config import load_config
-from tasks.kit import clips
+from plainloop.models import lora
+from plainloop.models.audio import loading as audio
+from plainloop.plumbing.config import load_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", ["longcat", "stable_audio"])]
 PROMPTS = ["a beep then a hum", "a hiss"]
@@ -90,7 +91,7 @@ def load(folder):
 @torch.no_grad()
 def assert_same_samples(cfg, model, pipe, kind):
     noise = torch.randn(2, *model.latent_shape)
-    latents = clips.euler(cfg, model, PROMPTS, noise, steps=6)
+    latents = euler(model, PROMPTS, noise, cfg.guidance, steps=6)
     assert (latents - noise).abs().mean() > 0.05
     options = {"num_inference_steps": 6, "guidance_scale": cfg.guidance}
     if kind == "stable_audio":
@@ -127,8 +128,7 @@ def test_it_trains_and_the_pipeline_with_our_adapter_makes_our_samples(
         assert logged(cfg.folder, "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert min(logged(cfg.folder, "grad_norm")) > 0
 
-    model = audio.load_model(cfg, None, CPU)
-    audio.load_final(cfg, model)
+    model = audio.load_model(replace(cfg, mode="eval"), None, CPU)
     pipe = load(folder)
     adapted = PeftModel.from_pretrained(pipe.transformer, cfg.folder / "final")
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)

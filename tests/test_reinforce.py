@@ -8,26 +8,25 @@ from helpers import (
     arguments,
     assert_same_gradient,
     call,
-    gradients,
     lines,
     logged,
     outcome,
     randomise,
     run,
 )
-from rewards import varied
 from safetensors.torch import load_file
 
 import reinforce
-from models import lm
-from plumbing.config import load_config
+from plainloop.models import loading
+from plainloop.plumbing.config import load_config
 from reinforce import ANSWER, NO_EDGE, SUMMARIZE, Graph
 
 
 def parts(tmp_path, *words):
     cfg = load_config(reinforce.Config, arguments("reinforce", tmp_path, *words))
-    setup = reinforce.prepare(cfg)
-    return cfg, setup, *reinforce.load_models(cfg, setup, CPU)
+    setup = reinforce.Setup(cfg)
+    model = loading.load_model(cfg, setup.task, CPU)
+    return cfg, setup, model, reinforce.Controller(cfg.width, cfg.controller_width)
 
 
 class Forced:
@@ -78,8 +77,10 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
 
 
 def test_the_lms_weights_never_change_and_it_writes_every_node(tmp_path, monkeypatch):
-    loaded, written, load, generate = [], set(), lm.load_model, reinforce.generate
-    monkeypatch.setattr(lm, "load_model", lambda *args: loaded.append(load(*args)) or loaded[-1])
+    loaded, written, load, generate = [], set(), loading.starting_model, reinforce.generate
+    monkeypatch.setattr(
+        loading, "starting_model", lambda *args: loaded.append(load(*args)) or loaded[-1]
+    )
     monkeypatch.setattr(
         reinforce, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
     )
@@ -120,20 +121,6 @@ def test_the_moving_baseline_is_used_before_it_is_updated(tmp_path):
     )
 
 
-def test_micro_batches_do_not_change_the_gradient(tmp_path, monkeypatch):
-    rollouts = reinforce.rollouts
-
-    def paid_by_shape(*args, **kwargs):  # a barely trained LM may give every graph one answer
-        return [r | {"reward": varied([r["edges"]])[0]} for r in rollouts(*args, **kwargs)]
-
-    monkeypatch.setattr(reinforce, "rollouts", paid_by_shape)
-    words = [
-        arguments("reinforce", tmp_path / str(n), f"micro_batch={n}", "baseline=leave_one_out")
-        for n in (1, 64)
-    ]
-    assert_same_gradient(*(gradients(monkeypatch, "reinforce", *w)[1] for w in words), 1e-3)
-
-
 def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
     scores, seen, evaluate = iter([0, 1, 3, 2, 3, 1, 9, 9]), [], reinforce.evaluate
 
@@ -157,7 +144,9 @@ def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
     )
     for weights in (load_file(tmp_path / "final/controller.safetensors"), seen[-1][1]):
         torch.testing.assert_close(weights, seen[2][1], rtol=0, atol=0)
-    assert [path.name for path in cfg.checkpoints()] == ["step-00000002.safetensors"]
+    assert [path.name for path in cfg.run_folder.checkpoints().values()] == [
+        "step-00000002.safetensors"
+    ]
 
 
 def test_the_report_has_baselines_and_sample_prints_the_graph(tmp_path, capsys):

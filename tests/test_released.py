@@ -15,7 +15,7 @@ import torch
 from helpers import ROOT, call, logged
 from safetensors.torch import load_file
 
-from models import sampler
+from plainloop.models import sampler
 
 STORED = sorted(path.parent for path in ROOT.glob("tests/released/*/*/run"))
 FIRST = ROOT / "tests/released/ea543df"

@@ -7,16 +7,15 @@ import textwrap
 
 import pytest
 import torch
-from helpers import REWARDED, call, lines, logged, outcome, refusal, run, write_rows
+from helpers import REWARDED, call, lines, logged, outcome, refusal, run, tool_session, write_rows
 
-import common
 import grpo
-from models import sampler
-from models.tokenizer import CharTokenizer
-from plumbing import plugins
-from tasks.kit.rewards import Rewards
-from tasks.kit.row import Row
-from tasks.kit.tools import Tools
+from plainloop import common
+from plainloop.inputs.rewards import Rewards
+from plainloop.inputs.row import Row
+from plainloop.models import sampler
+from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing import plugins
 
 QUICK = ["steps=2", "eval_every=0", "show_every=1"]
 
@@ -92,7 +91,7 @@ def test_exit_in_a_reward_is_an_error_that_names_it(prefix, tmp_path):
 )
 def test_a_tool_that_exits_or_returns_a_surrogate_gives_text(tool, told):
     tokenizer = CharTokenizer()
-    session = Tools({"<t>": tool}, "|").session(tokenizer)
+    session = tool_session({"<t>": tool}, "|", tokenizer)
     for token in tokenizer.encode("<t>x|"):
         session.next(token)
     assert tokenizer.decode(session.queue) == told + "|"
@@ -244,7 +243,7 @@ def test_a_plug_in_gets_its_own_models_tasks_and_common(tmp_path):
             "helper.py": "from common import ONE",
             "r.py": """
                 import helper, models.judge
-                from plumbing.messages import UserError  # this one is ours
+                from plainloop.plumbing.messages import UserError  # this one is ours
                 def f(texts):
                     from tasks import HUNDRED
                     return [helper.ONE + models.judge.TEN + HUNDRED] * len(texts)
@@ -252,7 +251,6 @@ def test_a_plug_in_gets_its_own_models_tasks_and_common(tmp_path):
         },
     )
     assert score([f"{tmp_path}/r.py:f"])[0]["reward"] == 111
-    assert sys.modules["common"] is common
 
 
 def test_two_folders_may_have_files_of_the_same_names(tmp_path):
@@ -266,7 +264,7 @@ def test_two_folders_may_have_files_of_the_same_names(tmp_path):
 
 
 def test_a_folder_of_weights_named_models_hides_nothing(tmp_path):
-    source = "from models.lora import HEADS\ndef f(texts): return [len(HEADS) > 0] * len(texts)"
+    source = "from plainloop.models.lora import HEADS\ndef f(texts): return [1] * len(texts)"
     write(tmp_path, {"models/weights.txt": "", "r.py": source})
     assert score([f"{tmp_path}/r.py:f"])[0]["reward"] == 1
 
@@ -292,7 +290,7 @@ def test_reinforce_tells_rewards_its_real_length_and_logs_the_baseline_that_it_u
 def test_task_args_reach_configure_with_their_types(tmp_path):
     source = """
         import json
-        from tasks.lookup import *
+        from plainloop.tasks.lookup import *
         def configure(**args):
             with open(__file__ + ".json", "w") as file:
                 json.dump(args, file)
@@ -329,8 +327,32 @@ def test_8_bit_adam_resumes_exactly(tmp_path):
     run("sft", tmp_path / "parts", *words, "steps=2")
     cfg = run("sft", tmp_path / "parts", *words)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
-    saved = load_file(cfg.checkpoints()[-1])
+    saved = load_file(cfg.run_folder.checkpoints().popitem()[1])
     states = [
         saved[key].dtype for key in saved if saved[key].shape == (257, 32) and "state1" in key
     ]
     assert sorted(states, key=str) == [torch.float32, torch.uint8]  # the embedding's; the head's
+
+
+def test_an_object_and_a_verl_function_with_defaults_are_rewards(tmp_path):
+    source = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Judge:
+            def __call__(self, texts): return [1] * len(texts)
+        judge = Judge()
+        def compute_score(solution_str=None, extra_info=None): return len(solution_str)
+    """
+    write(tmp_path, {"r.py": source})
+    records = score([f"{tmp_path}/r.py:judge", f"{tmp_path}/r.py:compute_score"])
+    assert [record["reward"] for record in records] == [2, 3]
+
+
+def test_an_async_reward_runs_on_the_thread_that_loaded_it(tmp_path):
+    source = """
+        import sqlite3
+        db = sqlite3.connect(":memory:")
+        async def f(texts): return [db.execute("select 7").fetchone()[0]] * len(texts)
+    """
+    write(tmp_path, {"r.py": source})
+    assert score([f"{tmp_path}/r.py:f"])[0]["reward"] == 7

@@ -19,8 +19,8 @@ from test_models import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models import cpu, lora, rows, sampler
-from models.decoder import Decoder
+from plainloop.models import cpu, lora, rows, sampler
+from plainloop.models.decoder import Decoder
 
 FAMILIES = [
     {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},

@@ -29,8 +29,8 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-from plumbing import storage
-from plumbing.run import Run
+from plainloop.plumbing import storage
+from plainloop.plumbing.run import Run
 
 pytestmark = pytest.mark.slow
 
@@ -104,7 +104,7 @@ def test_a_continued_run_does_not_pass_off_its_earlier_results(tmp_path, monkeyp
     with (
         monkeypatch.context() as patch
     ):  # it stops after its last checkpoint, with no new report or final/
-        patch.setattr(Run, "finish", lambda self: False)
+        patch.setattr(Run, "finish", lambda *_: {})
         run("grpo", tmp_path, "steps=6", "eval_every=0")
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert "last checkpoint" in capsys.readouterr().err
@@ -158,7 +158,7 @@ def test_a_folder_of_other_files_or_of_a_live_run_is_left_alone(tmp_path):
     ids=["cut", "flipped"],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data, tmp_path, capsys):
-    newest = run(script, tmp_path / "run", data).checkpoints()[-1]
+    newest = run(script, tmp_path / "run", data).run_folder.checkpoints().popitem()[1]
     before = outcome(tmp_path / "run")
     newest.write_bytes(damage(newest.read_bytes()))
     run(script, tmp_path / "run", data)
@@ -210,14 +210,18 @@ def test_a_non_finite_gradient_never_reaches_the_weights(
 ):
     module = importlib.import_module(script)
     good, sync = (
-        weights(run(script, tmp_path / "run", data, "steps=2").checkpoints()[-1]),
+        weights(
+            run(script, tmp_path / "run", data, "steps=2").run_folder.checkpoints().popitem()[1]
+        ),
         module.sync_gradients,
     )
     monkeypatch.setattr(
         module, "sync_gradients", lambda params: sync(params) or params[0].grad.fill_(fault)
     )
     torch.testing.assert_close(
-        weights(run(script, tmp_path / "run", data, "steps=3").checkpoints()[-1]),
+        weights(
+            run(script, tmp_path / "run", data, "steps=3").run_folder.checkpoints().popitem()[1]
+        ),
         good,
         rtol=0,
         atol=0,
@@ -237,7 +241,7 @@ def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
     words = [f"rewards={{{tmp_path}/r.py:f: 1}}", "weight_decay=0.1"] + [
         "baseline=leave_one_out"
     ] * (script == "reinforce")
-    early, late = run(script, tmp_path / "run", *words).checkpoints()[-2:]
+    early, late = list(run(script, tmp_path / "run", *words).run_folder.checkpoints().values())[-2:]
     assert any(name.startswith("optimizer/") for name in weights(early))
     torch.testing.assert_close(weights(early), weights(late), rtol=0, atol=0)
 
@@ -282,7 +286,7 @@ def test_any_run_folders_can_be_plotted(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
     (tmp_path / "job.py").write_text(
-        f"import pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import common, grpo\n"
+        f"import pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import grpo\n"
         "grpo.launch(grpo.main, grpo.Config)\n"
         "print('threads:', [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')])"
     )

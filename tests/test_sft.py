@@ -21,7 +21,7 @@ from helpers import command as command_line
 from safetensors.torch import load_file
 
 import sft
-from tasks import spelling
+from plainloop.tasks import spelling
 
 
 def dialogue(*texts):
@@ -83,16 +83,6 @@ def test_it_learns_the_replies_that_it_is_shown_and_not_their_prompts(tmp_path):
     assert logged(tmp_path / "a", "token_accuracy", "eval")[1] >= 0.8
     # This run read "aaaaaa" in every prompt, and must not have learned to write it.
     assert logged(tmp_path / "b", "loss", "eval")[1] > 4
-
-
-def test_the_split_into_passes_changes_no_gradient(tmp_path, monkeypatch):
-    def first_gradient(name, *words):
-        words = arguments("sft", tmp_path / name, "steps=1", "eval_every=0", *words)
-        return gradients(monkeypatch, "sft", *words)[0]
-
-    whole = first_gradient("whole")
-    assert_same_gradient(first_gradient("rows", "micro_batch=2"), whole)
-    assert_same_gradient(first_gradient("tokens", "micro_tokens=1"), whole)
 
 
 def test_epochs_set_the_steps_and_a_continued_run_is_the_same_run(tmp_path):

@@ -12,10 +12,10 @@ pytestmark = pytest.mark.slow
 DRIVER = """
 import importlib, sys
 sys.path.insert(0, {root!r})
-from plumbing.config import load_config
-from plumbing.messages import UserError
-from plumbing.launch import run_main
-from plumbing.run import Run
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.launch import run_main
+from plainloop.plumbing.run import Run
 
 def check_split(self):
     states = [t for state in self.optimizer.state.values() for t in state.values() if t.dim()]
@@ -81,7 +81,7 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
 
 @pytest.mark.parametrize(
     ("word", "said"),
-    [("lora_rank=2", "lora_rank=0"), ("optimizer=soap", "adamw"), ("model=lstm", "an LSTM")],
+    [("lora_rank=2", "lora_rank=0"), ("optimizer=soap", "adamw"), ("model=lstm", "char_lstm")],
 )
 def test_what_cannot_be_sharded_is_refused_by_name(word, said, tmp_path):
     assert said in refusal(run, "grpo", tmp_path, "shard=true", word)

@@ -7,10 +7,10 @@ import soundfile
 import torch
 from helpers import logged, refusal, run
 
-from models.speech_codec import SpeechCodec, log_mels
-from plumbing.plugins import load_task
-from tasks.kit.hearing import resample
-from tasks.listeners import edit_distance
+from plainloop.inputs.audio_rewards import resample
+from plainloop.models.audio.speech_codec import SpeechCodec, log_mels
+from plainloop.plumbing.plugins import load_task
+from plainloop.tasks.listeners import edit_distance
 
 
 def tone(hertz, rate, seconds):

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, SCRIPTS, finish
 
-from plumbing import settings
-from plumbing.config import load_config
-from plumbing.launch import launch
+from plainloop.plumbing import settings
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import launch
 
 
 def pasted(script):
@@ -119,10 +119,10 @@ def test_the_distributed_helpers_are_identical():
 
 
 CORE = ["common", *(f"models.{name}" for name in "lora decoder rows sampler soap".split())]
-FLOORS = ["plumbing", "models", "tasks.kit", "tasks"]  # from the bottom; then the scripts
+FLOORS = ["plumbing", "models", "inputs", "tasks"]  # from the bottom; then the scripts
 SOURCES = [
-    *ROOT.glob("[a-z]*.py"),
-    *(p for f in ("plumbing", "models", "tasks") for p in (ROOT / f).rglob("*.py")),
+    *(ROOT / f"{name}.py" for name in ["common", *SCRIPTS]),
+    *(p for f in FLOORS for p in (ROOT / f).rglob("*.py")),
 ]
 
 
@@ -133,9 +133,9 @@ def imported(source):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, "a relative import would hide its floor"
-            names += [f"{node.module}.{alias.name}" for alias in node.names]
-    return names
+            parts = ["models" if node.level else "", node.module]  # only the core imports so
+            names += [".".join(filter(None, [*parts, alias.name])) for alias in node.names]
+    return [name.removeprefix("plainloop.") for name in names]
 
 
 def floor_of(name):
@@ -163,12 +163,12 @@ def test_each_floor_imports_only_those_below_it():
 @pytest.mark.parametrize(
     ("module", "line"),
     [
-        ("models.lm", "def f():\n    from tasks import sums"),
-        ("plumbing.run", "from models import lm"),
-        ("models.sampler", "from models import cpu"),
+        ("models.loading", "def f():\n    from tasks import sums"),
+        ("plumbing.run", "from plainloop.models import loading"),
+        ("models.sampler", "from . import cpu"),
         ("common", "from plumbing.messages import say"),
-        ("common", "from tasks.kit.files import Row"),
-        ("tasks.kit.rewards", "from tasks import answers"),
+        ("common", "from plainloop.inputs.row import Row"),
+        ("inputs.rewards", "from tasks import answers"),
         ("flow_dpo", "import grpo"),
     ],
 )
@@ -243,3 +243,22 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_loop_comes_early(script):
+    assert inspect.getsourcelines(importlib.import_module(script).train)[1] <= 280
+
+
+@pytest.mark.slow
+def test_the_core_trains_when_pasted_into_an_empty_project(tmp_path):
+    (tmp_path / "models").mkdir()
+    for name in CORE:
+        shutil.copy(
+            ROOT / f"{name.replace('.', '/')}.py", tmp_path / f"{name.replace('.', '/')}.py"
+        )
+    shutil.copy(ROOT / "docs/examples/pasted_core.py", tmp_path)
+    program = "import runpy, sys; sys.modules['plainloop'] = None; runpy.run_path('pasted_core.py')"
+    shown = finish([sys.executable, "-c", program], cwd=tmp_path).stdout
+    first, *_, last = map(float, re.findall(r"reward (\S+)", shown))
+    assert first < 0.3 and last > 0.8

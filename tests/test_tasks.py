@@ -5,15 +5,16 @@ import random
 import pytest
 from helpers import refusal
 
-from models.sampler import Completion
-from models.tokenizer import CharTokenizer
-from plumbing.config import RunConfig
-from plumbing.plugins import load_task
-from tasks.answers import matches
-from tasks.kit.files import Row
-from tasks.kit.prompts import hold_out, prompt_row
-from tasks.kit.rewards import Rewards
-from tasks.kit.tools import tools_of
+from plainloop.inputs.column_layouts import prompt_row
+from plainloop.inputs.rewards import Rewards
+from plainloop.inputs.row import Row
+from plainloop.inputs.splits import hold_out
+from plainloop.inputs.tools import Session
+from plainloop.models.sampler import Completion
+from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing.config import RunConfig
+from plainloop.plumbing.plugins import load_task
+from plainloop.tasks.answers import matches
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_the_calculator_is_a_bounded_parser():
         "2 3",
         "(1",
     ):
-        session = tools_of(task).session(tokenizer := CharTokenizer(task.SPECIAL_TOKENS))
+        session = Session(task, tokenizer := CharTokenizer(task.SPECIAL_TOKENS))
         for token in tokenizer.encode(f"<calc>{bad}<stop>"):
             session.next(token)
         assert session.calls[0][2] in ("error: syntax", "error: zero", "error: too long")
@@ -143,9 +144,9 @@ async def g(completions, **kwargs):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def f(prompts): return [1, float('inf')]", "line 2: reward/f returned 'inf'"),
+        ("def f(prompts): return [1, float('inf')]", "line 2: reward/f returned inf"),
         ("def f(prompts): return ['1', 1]", "line 1: reward/f returned '1'"),
-        ("def f(prompts): return [1]", "reward/f returned 1 values for 2"),
+        ("def f(prompts): return [1]", "reward/f returned [1] for 2"),
         (
             "def f(prompts): return [1 / (p == 'a') for p in prompts]",
             "line 2: reward/f raised ZeroDivisionError",
@@ -178,3 +179,12 @@ def test_rows_that_share_a_prompt_are_held_out_together():
     assert len(held) == 20 and not {row["prompt"] for row in train} & {
         row["prompt"] for row in held
     }
+
+
+def test_gold_paths_may_be_a_list_that_was_saved_as_text():
+    task = load_task("shell_edit")
+    rows = [Row({"gold_paths": paths}, "") for paths in (["src/a.py"], '["src/a.py"]')]
+    assert task.edit([task.reply("echo ok > src/a.py")] * 2, ["fix"] * 2, [True] * 2, rows) == [
+        1,
+        1,
+    ]

@@ -55,7 +55,7 @@ def trl_step(trainer_class, config, folder, rows, tmp_path, before=lambda traine
 @pytest.fixture(autouse=True)
 def base_as_reference(monkeypatch):
     """TRL's reference here is the base, not the adapter's start. Ours must be the same."""
-    from models import lora
+    from plainloop.models import lora
 
     copy = lora.frozen_copy
 

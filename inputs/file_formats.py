@@ -1,0 +1,265 @@
+"""From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, and Parquet.
+
+Text is read a bounded piece at a time, so a file that is past the limits is refused at once.
+"""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from plainloop.inputs.row import Row, column_name
+from plainloop.plumbing.folder import files_named
+from plainloop.plumbing.messages import UserError, first_line, require, say, warn
+
+MAX_ROW = 4_000_000  # characters: about a million tokens
+MAX_DEPTH = 32
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+def read_rows(
+    name: str | Path,
+    key: str = "data",  # the config key that named it, for messages
+    columns: Collection[str] = (),  # more names by which to know a table's header
+    lines_as: str = "prompt",  # the column that a line of plain text becomes
+) -> list[Row]:
+    """The rows of a file, of a folder of shards, or of the files that a pattern matches."""
+    paths = files_named(name)
+    if not paths:
+        raise UserError(f"{key}: no file is named by {name}")
+    if len(paths) > 1:
+        say(f"{key}: reading {len(paths)} files, from {paths[0]} to {paths[-1]}")
+
+    rows: list[Row] = []
+    for path in paths:
+        # A folder must hold one data set. Reading its test split as well would go unnoticed.
+        if Path(name).is_dir() and kind_of_shard(path, name) != kind_of_shard(paths[0], name):
+            raise UserError(
+                f"{key}: {paths[0]} and {path} do not look like shards of one set. "
+                f"Name one file, or a pattern such as '{name}/train-*'"
+            )
+        reader = Reader(path, columns, lines_as)
+        try:
+            rows += map(reader.checked, reader.values())
+        except (EOFError, zlib.error, OSError, UnicodeError) as error:
+            raise UserError(f"{path} is unreadable or cut short: {first_line(error)}") from None
+        except RecursionError:
+            raise UserError(f"{reader.where()}: {TOO_DEEP}") from None
+        except (ValueError, csv.Error) as error:
+            raise UserError(f"{reader.where()}: {error}") from None
+    if not rows:
+        raise UserError(f"{key}: {name} has no rows")
+    return rows
+
+
+def kind_of_shard(path: Path, folder: str | Path) -> tuple[str, set[str]]:
+    """Its format, and the splits that its name mentions."""
+    name = str(path.relative_to(folder)).lower().removesuffix(".gz")
+    splits = set("train test validation valid val dev eval".split())
+    return Path(name).suffix, splits.intersection(re.findall("[a-z]+", name))
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """The number of characters. Deep nesting and broken text are refused on the way."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return sum(size_of(item, depth + 1) for item in value)
+    if not isinstance(value, str):
+        return 0
+    if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
+        raise ValueError("the text is not valid Unicode; save the file as UTF-8")
+    return len(value)
+
+
+def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left to itself, a dict would keep the last of two columns and say nothing."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the column {name} appears twice")
+    return values
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=no_repeats)
+# What may stand between rows. Files that were joined may have a byte order mark or a DOS end mark.
+BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff\x1a]+")
+
+HEADER_WITHIN = 50  # lines
+HEADER_NAMES = """
+    prompt question problem instruction query messages conversations caption phrases chosen text
+""".split()
+
+
+class Reader:
+    """Reads one file, and knows where it is. A ValueError is about the row at that place."""
+
+    def __init__(self, path: Path, columns: Collection[str], lines_as: str) -> None:
+        self.path = path
+        self.known = {*HEADER_NAMES, *map(column_name, columns)}
+        self.lines_as = lines_as
+        self.unit = "line"
+        self.number = 1  # of the line on which the present row starts
+        self.is_table = False
+
+    def where(self) -> str:
+        return f"{self.path}, {self.unit} {self.number}"
+
+    def checked(self, value: Any) -> Row:
+        if not isinstance(value, dict):
+            raise ValueError(f'expected an object such as {{"prompt": "..."}}, not {value!r:.40}')
+        if size_of(value) > MAX_ROW:
+            raise ValueError(TOO_LONG)
+        row = Row(value, self.where())
+        row.from_table = self.is_table
+        return row
+
+    def values(self) -> Iterator[Any]:
+        """A file's first bytes say what it is, whatever its name."""
+        with self.path.open("rb") as file:
+            start = file.peek()
+            if start.startswith(b"PK\x03\x04"):
+                raise UserError(f"{self.path} is a spreadsheet or a zip archive; save it as CSV")
+            if start.startswith(b"PAR1") or self.path.suffix.lower() == ".parquet":
+                yield from self.parquet_rows()
+                return
+            raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
+            # A bad byte is kept as a surrogate for now, and refused once we know its line.
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            yield from self.text_rows(io.TextIOWrapper(raw, encoding, errors="surrogateescape"))
+
+    def parquet_rows(self) -> Iterator[Any]:
+        self.unit = "row"
+        parquet = require("pyarrow.parquet", "parquet", str(self.path))
+        for batch in parquet.ParquetFile(self.path).iter_batches(256):
+            for values in batch.to_pylist():
+                yield values
+                self.number += 1
+
+    def text_rows(self, file: IO[str]) -> Iterable[Any]:
+        name = self.path.name.lower()
+        opening = file.read(4096)
+        file.seek(0)
+        is_named_table = re.search(r"\.[ct]sv", name)
+        looks_like_json = not is_named_table and re.match(r'\s*(\[\s*)?\{\s*"', opening)
+        if re.search(r"\.(nd)?json", name) or looks_like_json:
+            return self.json_rows(file)
+
+        top = list(itertools.islice(self.lines(file), HEADER_WITHIN))
+        file.seek(0)
+        title, delimiter = self.find_header(top)
+        # A .txt is most often a list of prompts, but Excel also gives that name to its tables.
+        if ".txt" in name and not is_named_table:
+            if not delimiter or ("".join(title).strip() and delimiter != "\t"):
+                if delimiter:
+                    warn(
+                        f"{self.path} is read as plain text, a row for each line. "
+                        f"If line {len(title) + 1} is the header of a table, rename it to .csv"
+                    )
+                return self.line_rows(file)
+        if not delimiter:
+            wanted = ", ".join(sorted(self.known))
+            raise UserError(f"{self.path}: found no header. One column must be one of {wanted}")
+        if "".join(title).strip():
+            say(f"{self.path}: line {len(title) + 1} is the header; those above it are not read")
+        return self.table_rows(file, top, len(title), delimiter)
+
+    def lines(self, file: IO[str]) -> Iterator[str]:
+        while line := file.readline(MAX_ROW + 1):
+            if len(line) > MAX_ROW:
+                raise ValueError(TOO_LONG)
+            yield line
+
+    def line_rows(self, file: IO[str]) -> Iterator[Any]:
+        for line in self.lines(file):
+            if line.strip():
+                yield {self.lines_as: line.removesuffix("\n")}
+            self.number += 1
+
+    def json_rows(self, file: IO[str]) -> Iterator[Any]:
+        """One object after another, in an array or not. An array is often one endless line, so we
+        read through a window that always holds more than the longest row.
+        """
+        window = block = file.read(2 * MAX_ROW)
+        at = 0
+        open_arrays = 0
+        while at < len(window):
+            if gap := BETWEEN_ROWS.match(window, at):
+                end = gap.end()
+                open_arrays += gap[0].count("[") - gap[0].count("]")
+            else:
+                try:
+                    value, end = DECODER.raw_decode(window, at)
+                except json.JSONDecodeError as error:
+                    # A row that runs past the window looks like broken JSON.
+                    reached = len(window) if "Unterminated" in error.msg else error.pos
+                    raise ValueError(
+                        TOO_LONG if reached - at > MAX_ROW else f"not JSON: {error.msg}"
+                    ) from None
+                yield value
+            self.number += window.count("\n", at, end)
+            at = end
+            if block and len(window) - at <= MAX_ROW:
+                block = file.read(2 * MAX_ROW)
+                window = window[at:] + block
+                at = 0
+        if open_arrays > 0:
+            raise ValueError("the array is never closed; the file may be cut short")
+
+    def find_header(self, top: list[str]) -> tuple[list[str], str]:
+        """The first line that, split at a usual delimiter, names a column that we know.
+
+        Returns the lines above it, and that delimiter or "".
+        """
+        found = []
+        delimiters = "\t,;|" if ".tsv" in self.path.name.lower() else ",;\t|"
+        for (skipped, line), delimiter in itertools.product(enumerate(top), delimiters):
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+            names = set(map(column_name, cells)) - {""}
+            if names & self.known:
+                # A lone "Question" may be only a title, so a line of several columns goes first.
+                found.append((len(names) == 1, skipped, -len(names), delimiters.index(delimiter)))
+        if not found:
+            return [], ""
+        _, skipped, _, choice = min(found)
+        return top[:skipped], delimiters[choice]
+
+    def table_rows(
+        self, file: IO[str], top: list[str], skipped: int, delimiter: str
+    ) -> Iterator[Any]:
+        """The rows under the header. Empty rows and repeats of the header are passed over."""
+        self.is_table = True
+        # Was it typed as "a, b"? If the header and the first row both were, the space is not data.
+        typed = [re.sub(r'"[^"]*"', "x", line) for line in top[skipped:] if line.strip()][:2]
+        is_spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in typed)
+        csv.field_size_limit(MAX_ROW)
+        lines = itertools.islice(self.lines(file), skipped, None)
+        table = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+
+        header = next(table)
+        named = [place for place, name in enumerate(header) if name.strip()]
+        # With no name, the first column is the row numbers that pandas writes.
+        nameless = set(range(1, len(header))) - set(named)
+        self.number = skipped + table.line_num + 1
+        for cells in table:
+            if "".join(cells).strip() and cells != header:
+                if len(cells) <= named[-1] or "".join(cells[len(header) :]).strip():
+                    raise ValueError(
+                        f"{len(cells)} cells under {len(header)} columns. "
+                        f"Quote text that has {delimiter!r}"
+                    )
+                if any(cell.strip() for place, cell in enumerate(cells) if place in nameless):
+                    warn(f"{self.where()}: a column with no name in the header is not read")
+                    nameless.clear()  # once is enough
+                yield no_repeats([(header[place], cells[place]) for place in named])
+            self.number = skipped + table.line_num + 1  # a quoted cell may span several lines

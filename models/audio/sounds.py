@@ -1,0 +1,142 @@
+"""The tiny flow model of the six-sound demo. Words and audio frames share one transformer.
+
+The scripts ask only five things of a model: latent_shape, sample_rate, encode_text, velocity and
+decode. `TinyFlow` shows them; the rest of this file can be skipped.
+
+Shapes: B clips, W words, D hidden width.
+"""
+
+import functools
+import re
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plainloop.models.audio.codec import BANDS, FRAME_SECONDS, FRAMES, SOUNDS, Codec
+
+WORDS = ["<start>", *SOUNDS, "then", "and"]
+FILLERS = ("a", "an", "the", "from", "to")  # ignored without a warning
+SPAN = r"from (\d+(?:\.\d+)?) ?s? to (\d+(?:\.\d+)?) ?s?"  # as in "from 0.50s to 1.25s"
+PADDING = -1  # the word id that fills up a short prompt
+WORD_POSITIONS = 8  # later words share the last position
+HEADS = 3
+TIME_FEATURES = 16
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(prompt: str) -> tuple[list[tuple[str, float, float]], list[str]]:
+    """The words that the model knows, as (word, start, end), and those that it does not.
+
+    A span of time belongs to the sound named before it. A word with no span has start = end = 0.
+    """
+    known: list[tuple[str, float, float]] = []
+    unknown = []
+    for match in re.finditer(SPAN + r"|\w+", prompt.lower()):
+        is_span = match[1] is not None
+        if is_span and known and known[-1][0] in SOUNDS:
+            sound, _, last_end = known[-1]
+            if last_end == 0:  # the sound's first span takes the place of the bare word
+                known.pop()
+            known.append((sound, float(match[1]), float(match[2])))
+            if float(match[2]) > FRAMES * FRAME_SECONDS:
+                unknown.append(f"{match[2]}s (past the clip's end)")
+        elif match[0] in WORDS:
+            known.append((match[0], 0.0, 0.0))
+        elif match[0] not in FILLERS:
+            unknown.append(match[0])
+    return known, unknown
+
+
+def coverage(starts: Tensor, ends: Tensor) -> Tensor:
+    """How much of each frame lies between two times in seconds: (...) -> (..., frames)."""
+    frames = torch.arange(FRAMES, device=starts.device)
+    before_end = (ends[..., None] / FRAME_SECONDS - frames).clamp(0, 1)
+    before_start = (starts[..., None] / FRAME_SECONDS - frames).clamp(0, 1)
+    return before_end - before_start
+
+
+def time_features(t: Tensor) -> Tensor:
+    """Sines and cosines of t at several speeds, which a linear layer can use: (B,) -> (B, 16)."""
+    angles = t[:, None] * 1.6 ** torch.arange(TIME_FEATURES // 2, device=t.device)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def normalise(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+class Block(nn.Module):
+    """Attention, then an MLP. The time sets the scale and shift of the norm before each (adaLN)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.modulation = nn.Linear(width, 4 * width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.up = nn.Linear(width, 2 * width)
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor, time: Tensor, visible: Tensor | None) -> Tensor:
+        """x is (B, length, D), time is (B, D), and `visible` masks padding, if there is any."""
+        scale1, shift1, scale2, shift2 = self.modulation(time)[:, None].chunk(4, dim=-1)
+
+        y = torch.addcmul(shift1, normalise(x), 1 + scale1)  # shift + norm(x) * (1 + scale)
+        qkv = self.qkv(y).unflatten(-1, (3, HEADS, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # (B, heads, length, D / heads) each
+        attended = F.scaled_dot_product_attention(q, k, v, visible)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+
+        y = torch.addcmul(shift2, normalise(x), 1 + scale2)
+        return x + self.down(F.silu(self.up(y)))
+
+
+class TinyFlow(nn.Module):
+    latent_shape = (FRAMES, len(BANDS))
+
+    def __init__(self, sample_rate: int = 16000, width: int = 48) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        self.codec = Codec(sample_rate)
+        self.words = nn.Embedding(len(WORDS), width)
+        self.word_positions = nn.Embedding(WORD_POSITIONS, width)
+        self.span_in = nn.Linear(FRAMES, width)
+        self.audio_in = nn.Linear(len(BANDS), width)
+        self.frame_positions = nn.Embedding(FRAMES, width)
+        self.time_in = nn.Linear(TIME_FEATURES, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(2))
+        self.audio_out = nn.Linear(width, len(BANDS))
+        self.skip = nn.Linear(width, len(BANDS))
+
+    def unknown_words(self, prompt: str) -> list[str]:
+        return parse(prompt)[1]
+
+    def encode_text(self, prompts: list[str]) -> tuple[Tensor, Tensor]:
+        """Word ids (B, W), and the frames that each word covers (B, W, frames)."""
+        rows = []
+        for prompt in prompts:
+            words = [("<start>", 0.0, 0.0), *parse(prompt)[0]]
+            rows.append([(WORDS.index(word), start, end) for word, start, end in words])
+        longest = max(len(row) for row in rows)
+        padded = [row + [(PADDING, 0.0, 0.0)] * (longest - len(row)) for row in rows]
+        ids, starts, ends = torch.tensor(padded, device=self.codec.std.device).unbind(dim=-1)
+        return ids.long(), coverage(starts, ends)
+
+    def velocity(self, x: Tensor, t: Tensor, condition: tuple[Tensor, Tensor]) -> Tensor:
+        """The prediction of noise - clip, from points x (B, frames, channels) at times t (B,)."""
+        ids, spans = condition
+        positions = torch.arange(ids.size(1), device=x.device).clamp(max=WORD_POSITIONS - 1)
+        text = self.words(ids.clamp(min=0)) + self.word_positions(positions) + self.span_in(spans)
+        time = F.silu(self.time_in(time_features(t)))
+        frames = self.audio_in(x) + self.frame_positions.weight
+
+        hidden = torch.cat([text, frames], dim=1)  # (B, W + frames, D)
+        visible = F.pad(ids != PADDING, (0, FRAMES), value=True)[:, None, None]
+        for block in self.blocks:
+            hidden = block(hidden, time, visible)
+
+        # Much of the velocity is x itself times a function of t, so that has a short cut.
+        return self.audio_out(normalise(hidden[:, -FRAMES:])) + self.skip(time)[:, None] * x
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.codec.decode(latents)

@@ -1,0 +1,313 @@
+"""From the `model` key to a tokenizer and a language model.
+
+    load_tokenizer   first, because it is quick and makes every check that needs no weights
+    load_model       the model that training starts from, or in another mode what it has learned
+    load_reference   the model as it was at step 0
+
+Llama, Qwen2, Qwen3 and the tiny transformer run on our own decoder, and any other architecture on
+transformers.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from plainloop.models import cpu, hub, lora, saving, sharding, tiny, transformers_lm
+from plainloop.models.decoder import LM, Decoder, rope_settings
+from plainloop.models.rows import CPU_MEMORY
+from plainloop.models.tokenizer import CharTokenizer, HFTokenizer, Tokenizer
+from plainloop.plumbing import storage
+from plainloop.plumbing.config import RunConfig
+from plainloop.plumbing.messages import UserError, first_line, read_json, say, warn
+from plainloop.plumbing.ranks import compute_dtype, world_size
+from plainloop.plumbing.settings import Count, Fraction, Free, Positive, Sampling, Weights, Whole
+
+
+@dataclass
+class LMConfig(RunConfig):
+    """The keys of every script that reads a language model."""
+
+    # transformer or lstm (tiny, made on the spot), a folder, or a hub id, perhaps as NAME@REVISION
+    model: Weights = "transformer"
+    # a peft LoRA adapter to start from; it brings its own rank, alpha and targets
+    adapter: Weights = ""
+    # hidden size of a tiny model, a multiple of 8; null: 64, or 128 for the lstm
+    width: Count | None = None
+    layers: Count | None = None  # its depth; null: 2, or 1 for the lstm
+    # supervised steps that make a tiny model, once; null: 800, or 2000 for the lstm
+    warm_steps: Whole | None = None
+    warm_batch: Count = 32  # examples in each step of a tiny model's warm start
+    warm_lr: Positive = 5e-3  # the learning rate of a tiny model's warm start
+    chat: Literal["auto", "true", "false"] = "auto"  # wrap a plain string in the chat template
+    system_prompt: Sampling[str] = ""  # put before every prompt that has none of its own
+    # builds the prompt from a row's columns, as in "{context}\n{question}"
+    prompt_template: str = ""
+    answer_column: str = ""  # the column that holds the answer, with dots for nesting
+    # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    micro_batch: Free[Count] = 1024  # the most rows in one pass on each rank; it only bounds memory
+    # the most tokens in one pass on each rank; it only bounds memory. null: as many as fill a third
+    # of a GPU's spare memory, or about 0.7 GiB on a CPU
+    micro_tokens: Free[Count | None] = None
+    # torch.compile, and CUDA graphs in the sampler; auto is true on CUDA
+    compile: Free[Literal["auto", "true", "false"]] = "auto"
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.model in tiny.DEFAULTS
+
+    def starting_weights(self) -> dict[str, Any]:
+        return hub.starting_weights(self)
+
+
+@dataclass
+class TuningKeys:
+    """More keys, for the scripts that also train one."""
+
+    lora_rank: Whole = 0  # 0 trains every weight
+    lora_alpha: Positive = 32.0  # the adapter's output is scaled by alpha / rank
+    # layer names; empty means all linear layers but the head
+    lora_targets: list[str] = field(default_factory=list)
+    # share of the adapter's inputs that is dropped, with one mask a step
+    lora_dropout: Fraction = 0.0
+    # recompute activations in the backward pass: slower, far less memory
+    activation_checkpointing: Free[bool] = False
+    # the most completions decoded at once on each rank; fewer are, if their KV cache would not fit
+    sample_batch: Free[Count] = 1024
+    # split the weights, their gradients and Adam's state over the ranks; needs lora_rank=0
+    shard: Free[bool] = False
+
+
+# --------------------------------------------------------------------------------------------------
+# The tokenizer, and what can be refused before any weights are read
+
+
+def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
+    base, adapter = hub.sources(cfg)
+    if adapter:
+        try:
+            lora.refuse_variants(read_json(hub.find(adapter, "adapter") / "adapter_config.json"))
+        except ValueError as error:
+            raise UserError(f"adapter {adapter}: {error}") from None
+
+    if base in tiny.DEFAULTS:
+        config = tiny.new_config(cfg, task)
+        tokenizer: Tokenizer = tiny.new_tokenizer(task)
+    else:
+        config = read_config(base)
+        tokenizer = read_tokenizer(cfg, base, adapter)
+    if 0 < (limit := transformers_lm.longrope_limit(config)) < tokenizer.context:
+        say(f"{cfg.model} is held to {limit} tokens, because of LongRoPE: see docs/models.md")
+        tokenizer.context = limit
+
+    if cfg.chat == "true" and not tokenizer.template:
+        raise UserError(f"chat is true, but {cfg.model} has no chat template")
+    if cfg.warm_steps and not cfg.is_tiny and cfg.mode == "train":
+        warn(
+            f"warm_steps only makes a tiny model, so {cfg.model} gets none. "
+            "To teach it your examples first, run sft.py and start from that run's final/"
+        )
+    if getattr(cfg, "shard", False) and cfg.mode == "train":
+        sharding.refuse_unsupported(cfg, adapter, unsupported(config))
+    return tokenizer
+
+
+def read_config(name: str) -> dict[str, Any]:
+    path = hub.find(name) / "config.json"
+    if not path.exists():
+        raise UserError(
+            f"model: {name} has no config.json. For a run's result, name its final/ or export/"
+        )
+    config = read_json(path)
+    if "quantization_config" in config and not transformers_lm.is_mxfp4(config):
+        raise UserError(
+            f"model: {name} is quantised, which is unsupported. "
+            "Use the original weights, which are often published under a name that ends in BF16"
+        )
+    return config
+
+
+def unsupported(config: dict[str, Any]) -> str:
+    """Why our own decoder would compute the checkpoint wrongly, or "" if it would not."""
+    rope = rope_settings(config)
+    if config.get("model_type") not in ("llama", "qwen2", "qwen3"):
+        return f"model_type {config.get('model_type')}"
+    if rope["rope_type"] not in ("default", "llama3"):
+        return f"RoPE type {rope['rope_type']}"
+    if (config | rope).get("partial_rotary_factor", 1) != 1:
+        return "partial_rotary_factor"
+    if config.get("use_sliding_window", config.get("sliding_window")):
+        return "a sliding window"
+    if config.get("hidden_act", "silu") != "silu":
+        return f"hidden_act {config['hidden_act']}"
+    return ""
+
+
+def read_tokenizer(cfg: LMConfig, base: str, adapter: str) -> Tokenizer:
+    if chars := read_json(hub.find(base) / "char_tokenizer.json", optional=True):
+        return CharTokenizer(chars["special_tokens"])
+    # Read the very files that a result would get: the base's, and over them the adapter's.
+    with tempfile.TemporaryDirectory() as scratch:
+        saving.copy_tokenizer(base, adapter, Path(scratch))
+        shutil.copy(hub.find(base) / "config.json", scratch)
+        return HFTokenizer(Path(scratch), cfg.run_folder.started())
+
+
+# --------------------------------------------------------------------------------------------------
+# The model
+
+
+def load_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
+    """To train: the starting policy. In another mode: final/, or else the last checkpoint."""
+    final = cfg.folder / "final"
+    if cfg.mode == "train":
+        return starting_model(cfg, task, device)
+    if not cfg.run_folder.has_final():
+        model = starting_model(cfg, task, device)
+        cfg.run_folder.load_unfinished(storage.trainable(model))
+        return model
+    if (final / "config.json").exists():  # whole weights, which need no base
+        return assemble(cfg, str(final), "", device)
+    hub.check_weights(cfg)
+    base, _ = hub.sources(cfg)  # the base may have moved since final/ wrote down its place
+    return assemble(cfg, base, str(final), device)
+
+
+def load_reference(cfg: LMConfig, task: Any, model: LM) -> Any:
+    """Call this before the training loop, which restores a checkpoint into `model`."""
+    if cfg.mode == "train":
+        return sharding.frozen_copy(model)
+    return starting_model(cfg, task, model.device) if cfg.mode == "eval" else None
+
+
+def starting_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
+    hub.check_weights(cfg)
+    base, adapter = hub.sources(cfg)
+    if base in tiny.DEFAULTS:
+        base = str(tiny.warm_started(cfg, task))
+    return assemble(cfg, base, adapter, device)
+
+
+def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
+    """A checkpoint, with a saved adapter or a new one. What is to train has requires_grad."""
+    files = hub.weight_files(base)
+    folder = hub.find(base)
+    config = read_json(folder / "config.json")
+    is_tuned = isinstance(cfg, TuningKeys)
+    trains_all = is_tuned and cfg.lora_rank == 0
+    is_lstm = config.get("model_type") == "char_lstm"
+    is_sharded = is_tuned and cfg.shard and cfg.mode == "train" and world_size() > 1
+
+    # Two dtypes: the matrix products have one, and the weights may be stored in another. Weights
+    # that are trained must be float32, because bfloat16 would round a step of 1e-6 away.
+    products = compute_dtype(cfg.dtype, device, tiny=(folder / "char_tokenizer.json").exists())
+    if cfg.mode == "export" or is_lstm:
+        products = torch.float32
+    stored = torch.float32 if trains_all else products
+
+    model: Any
+    if unsupported(config) and not is_lstm:
+        model = transformers_lm.TransformersLM(folder, config, stored, device)
+        model.follow_stored_run(cfg.run_folder.checkpoints().values())
+    elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
+        model = tiny.build(config)
+        model.load_state_dict(storage.Saved(files[0]))
+    else:
+        model = empty_network(folder, config)
+        if is_sharded:
+            sharding.load(model, weights_for(model, files), device, products)
+        else:
+            for placeholder, tensor in weights_for(model, files):
+                torch.utils.swap_tensors(placeholder, nn.Parameter(tensor.to(stored)))
+    model.compute_dtype = products
+    model.compiles = cfg.compile == "true" or (cfg.compile == "auto" and device.type == "cuda")
+    model.checkpointing = is_tuned and cfg.activation_checkpointing
+    if is_sharded:
+        return model
+
+    if adapter:
+        load_adapter(saving.network(model), adapter)
+    if trains_all:
+        lora.merge(model)
+    if trains_all or not is_tuned:
+        model.requires_grad_(trains_all)
+    for tower in getattr(model, "towers", []):
+        saving.network(model).get_submodule(tower).requires_grad_(False)
+    if is_tuned and not trains_all and not adapter:
+        add_adapter(cfg, saving.network(model))
+
+    if device.type == "cpu" and not model.compiles and isinstance(model, Decoder):
+        cpu.speed_up(model)
+        if cfg.mode != "export":
+            store_as_published(model)
+    return model.to(device)
+
+
+def empty_network(folder: Path, config: dict[str, Any]) -> LM:
+    """On the meta device tensors have only shapes, so no random weights are drawn in vain."""
+    try:
+        with torch.device("meta"):
+            return Decoder(config)
+    except KeyError as error:
+        raise UserError(f"model: {folder / 'config.json'} lacks the key {error}") from None
+
+
+def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """Each parameter with its value, one at a time, so that the model is never held twice.
+
+    This is strict: a weight that is left over or left out means that we built the wrong model.
+    """
+    saved = {name: file for file in map(storage.Saved, files) for name in file}
+    # A tied weight is one parameter under two names, and the files may hold either or both.
+    names_of: dict[nn.Parameter, list[str]] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        names_of.setdefault(param, []).append(name)
+
+    for param, names in names_of.items():
+        values = [saved.pop(name)[name] for name in names if name in saved]
+        if not values:
+            raise UserError(f"model: {files[0].parent} lacks the weight {names[0]}")
+        if values[0].shape != param.shape or not torch.equal(values[0], values[-1]):
+            raise UserError(f"model: {' = '.join(names)} does not fit {files[0].parent}'s config")
+        yield param, values[0]
+    for name in saved:
+        if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config says
+            raise UserError(f"model: {name} does not fit {files[0].parent}'s config")
+
+
+def store_as_published(model: Decoder) -> None:
+    """Frozen MLPs that were published in bfloat16 go back to it, and are widened for each use.
+
+    That makes room for the sampler's copy of them. A model that is too large to get such a copy
+    would be widened for every token, so it stays float32.
+    """
+    if sum(weight.nbytes for weight in model.model.layers.parameters()) < CPU_MEMORY // 2:
+        for name, weight in model.named_parameters():
+            is_spare = ".mlp." in name and not weight.requires_grad
+            if is_spare and torch.equal(weight.bfloat16().float(), weight):
+                weight.data = weight.bfloat16()
+
+
+def add_adapter(cfg: Any, network: nn.Module) -> None:
+    torch.manual_seed(cfg.seed)  # every rank must draw the same adapter
+    try:
+        lora.add_lora(network, cfg.lora_rank, cfg.lora_alpha, cfg.lora_targets)
+    except ValueError as error:
+        raise UserError(f"lora_targets: {error}") from error
+
+
+def load_adapter(network: nn.Module, adapter: str) -> None:
+    [file] = hub.weight_files(adapter, "adapter")
+    rename = transformers_lm.renamer(list(lora.linear_layers(network)))
+    try:
+        lora.load_adapter(network, file.parent, rename)
+    except (KeyError, ValueError, SafetensorError) as error:
+        raise UserError(f"adapter {adapter}: {first_line(error)}") from error
+    say(f"loaded the adapter {adapter}")

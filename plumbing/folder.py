@@ -1,0 +1,317 @@
+"""The run folder: whose it is, which run it holds, and what may be written into it.
+
+One rule: a folder is ours if it has our run.json, and in it we replace our own files, one at a
+time. run.json is written first, and says what makes this run this run:
+
+    "keys"       every key that may not change. A data file counts by its contents, and a Python
+                 file by its name alone, so that either may move
+    "code"       the contents of those Python files. A change to one is only warned of
+    "bases"      the weights that the run began from
+    "started"    the day on which it began
+"""
+
+import dataclasses
+import functools
+import glob
+import hashlib
+import inspect
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from plainloop.plumbing import plugins, storage
+from plainloop.plumbing.messages import UserError, read_json, warn
+from plainloop.plumbing.settings import marked
+
+FORMAT = 1  # of run.json and the checkpoints
+TRAINING_FILES = ["run.json", "config.yaml", "report.json", "metrics.jsonl", "samples.jsonl"]
+OTHER_FILES = ["eval.json", "eval_samples.jsonl", "answers.jsonl"]
+RESULTS = ["final/*", "export/*", "base/*"]
+NOT_DATA = ("_", "readme", "license", "licence")  # they lie beside the data in a folder of shards
+
+
+class RunFolder:
+    """The folder that a config's out_dir names, and how the run in it compares with that config."""
+
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = cfg
+        self.path = cfg.folder
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        paths = sorted(self.path.glob(f"checkpoints/step-{'[0-9]' * 8}.safetensors"))
+        return {int(path.stem.removeprefix("step-")): path for path in paths}
+
+    def saved_step(self) -> int:
+        return max(self.checkpoints(), default=0)
+
+    def has_run(self) -> bool:
+        return bool(self.checkpoints()) or any(self.path.glob("final/*.safetensors"))
+
+    def has_final(self) -> bool:
+        """Is final/ whole, and the latest? A finished run may have been continued, and stopped."""
+        # report.json is written after final/. Stored runs may have it the other way round, and
+        # then say in a note of their own which step final/ holds.
+        record = read_json(self / "report.json", optional=True)
+        record |= read_json(self / ".written/final.json", optional=True)
+        is_latest = (record.get("step") or 0) >= self.saved_step()
+        was_cut_off = (self / ".final.new").exists()
+        return is_latest and not was_cut_off and any(self.path.glob("final/*.safetensors"))
+
+    def open_newest(self) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
+        """(tensors, state) of the newest whole checkpoint. Both are empty if there is none."""
+        for path in reversed(self.checkpoints().values()):
+            if found := storage.open_checkpoint(path):
+                return found
+            warn(f"{path} is damaged; trying the checkpoint before it")
+        if self.has_run():
+            raise UserError(
+                f"{self.path} has no whole checkpoint to go on from. To start again, change out_dir"
+            )
+        return {}, {}
+
+    def load_unfinished(self, live: dict[str, Tensor]) -> dict[str, Any]:
+        """For a run with no final/: load its last checkpoint, if any. Returns that one's state."""
+        tensors, state = self.open_newest()
+        if state:
+            storage.restore(tensors, live)
+        weights = "last checkpoint" if state else "untrained model"
+        warn(f"{self.path} holds no finished run, so this is the {weights}")
+        return state
+
+    # ----------------------------------------------------------------------------------------------
+    # Which run is it?
+
+    def read_record(self) -> dict[str, Any]:
+        """run.json, or nothing if there is none, or another program's."""
+        try:
+            record = read_json(self / "run.json")
+        except UserError:
+            return {}
+        if not isinstance(record.get("format"), int) or not record.keys() >= {"keys", "code"}:
+            return {}
+        if record["format"] > FORMAT:
+            raise UserError(
+                f"{self.path} has format {record['format']}: it needs a newer plainloop"
+            )
+        return record
+
+    def record(self) -> dict[str, Any]:
+        """That of the run in the folder. An attempt that saved nothing binds nobody."""
+        if not self.has_run():
+            return {}
+        if record := self.read_record():
+            return record
+        raise UserError(f"out_dir: {self.path} has no readable run.json of a plainloop run")
+
+    def started(self) -> str:
+        return self.record().get("started", date.today().isoformat())
+
+    def changed_keys(self) -> list[str]:
+        record = self.record()
+        if not record:
+            return []
+        now = keys_of(self.cfg)
+        # A key that is newer than the run had, in effect, its default.
+        saved = keys_of(type(self.cfg)()) | record["keys"]
+        changed = []
+        for key, value in saved.items():
+            spellings = [now.get(key)]
+            if "started" not in record and key not in marked(self.cfg, "contents"):
+                # In so old a record, any text that looked like a .py path has lost its folders.
+                text = json.dumps(getattr(self.cfg, key, None))
+                spellings.append(json.loads(re.sub(r'"[^"]*/([^"/]+\.py[:"])', r'"\1', text)))
+            if value not in spellings and key not in record.get("bases", {}):
+                changed.append(key)
+        if "bases" not in record:
+            return [key for key in changed if not self.has_moved(key, saved[key])]
+        return changed + self.changed_weights()
+
+    def has_moved(self, key: str, old: Any) -> bool:
+        """A run with no record of its weights, whose folder of them is gone: trust the user."""
+        if key in ("model", "adapter") and os.path.isabs(old) and not os.path.exists(old):
+            warn(f"{old} is gone, and the run has no record of its weights: trusting {key}")
+            return True
+        return False
+
+    def changed_weights(self) -> list[str]:
+        """`model` and `adapter` count by the weights that they name, not by their text."""
+        saved = self.record().get("bases", {})
+        now = self.cfg.starting_weights() if saved else {}
+        changed = []
+        for key in sorted(saved.keys() | now.keys()):
+            both = [bases.get(key) for bases in (saved, now)]
+            then, today = [base["weights"] if isinstance(base, dict) else base for base in both]
+            if then != today:
+                changed.append(f"{key} (its weights are not those it began from)")
+        return changed
+
+    def changed_code(self) -> list[str]:
+        saved = self.record().get("code", {})
+        now = code_of(self.cfg) if saved else {}
+        if "started" not in self.record():  # of files with one name, so old a record has the last
+            now = {name.partition("#")[0]: contents for name, contents in now.items()}
+        return [name for name in saved if now.get(name, saved[name]) != saved[name]]
+
+    # ----------------------------------------------------------------------------------------------
+    # Writing
+
+    def check_free(self, written: list[str], later: list[str]) -> None:
+        """Refuse to write over an input, or to take a folder in which others have our names."""
+        inputs = {key: files_named(getattr(self.cfg, key)) for key in marked(self.cfg, "contents")}
+        outputs = [self / name for name in written if (self / name).exists()]
+        for key, files in inputs.items():
+            for file in files:
+                if any(map(file.samefile, outputs)):  # by whatever path or link
+                    raise UserError(
+                        f"out_dir: the run would write over {file}, which is its {key}; "
+                        "choose another"
+                    )
+
+        if not self.read_record() and not (self / ".written").exists():
+            for name in TRAINING_FILES + OTHER_FILES + RESULTS + later:
+                for path in self.path.glob(name):
+                    raise UserError(
+                        f"out_dir: {path} is not a plainloop run's, and would be written over. "
+                        "Move it, or choose another out_dir"
+                    )
+        data = Path(self.cfg.data).resolve()
+        is_shards = self.cfg.data and not any(data.glob("*_metadata.*"))
+        if is_shards and self.path.resolve().is_relative_to(data):
+            raise UserError(f"out_dir: the run's logs would be read as data from {data}")
+
+    def claim(self, made_early: Sequence[str] = ()) -> None:
+        """Write run.json. The script writes the files `made_early` before its first checkpoint."""
+        record = {"format": FORMAT, "keys": keys_of(self.cfg), "code": code_of(self.cfg)}
+        record["bases"] = self.cfg.starting_weights()
+        before = self.read_record()
+        if not self.has_run() and any(before.get(part) != record[part] for part in record):
+            for name in made_early:  # an attempt with other settings has left them
+                (self / name).unlink(missing_ok=True)
+        storage.write_json(self / "run.json", record | {"started": self.started()})
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """`with folder.writing("final") as scratch:` fills a folder, whose files then move in."""
+        target = (self / name).resolve()  # through a symbolic link, if it is one
+        with storage.scratch_for(self / name) as scratch:
+            yield scratch
+            files = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+            for file in files:
+                with storage.atomic(target / file) as new:
+                    shutil.move(scratch / file, new)
+            # An earlier result may have been cut into other shards.
+            for old in target.glob("model*.safetensors*"):
+                is_shard = re.fullmatch(
+                    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", old.name
+                )
+                if is_shard and Path(old.name) not in files:
+                    old.unlink()
+        (self / f".written/{name}.json").unlink(missing_ok=True)  # see `has_final`
+
+
+# --------------------------------------------------------------------------------------------------
+# Fingerprints
+
+
+def files_named(name: str | Path) -> list[Path]:
+    """One file, the files under a folder, or the matches of a pattern such as data/train-*."""
+    path = Path(name)
+    if path.is_file():  # first, since a real name may have brackets or a star
+        return [path]
+    if name and path.is_dir():
+        # glob leaves hidden files out.
+        found = [path / match for match in glob.glob("**", root_dir=path, recursive=True)]
+        found = [file for file in found if not file.name.lower().startswith(NOT_DATA)]
+    else:
+        found = [Path(match) for match in glob.glob(str(name), recursive=True)]
+    return sorted(file for file in found if file.is_file())
+
+
+def fingerprint(name: str | Path) -> str:
+    """A short name for the contents of a file, or of the files of a folder or a pattern."""
+    if not name:
+        return ""
+    captions = sorted(Path(name).glob("*_metadata.*"))  # of a folder of audio, only these are read
+    return digest(captions or files_named(name)).hex()[:16]
+
+
+def digest(files: Sequence[Path]) -> bytes:
+    # Files are large, so a process reads them again only when they have changed.
+    return read_digest(*[(file, file.stat().st_ino, file.stat().st_ctime_ns) for file in files])
+
+
+@functools.cache
+def read_digest(*versions: tuple[Path, int, int]) -> bytes:
+    total = hashlib.sha256()
+    for path, _, _ in versions:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                total.update(block)
+    return total.digest()
+
+
+def function_fingerprint(function: Any) -> str:
+    """For one that was handed to plainloop.run: its source, and the values of the names it uses.
+
+    What has no source, such as a partial or an object, cannot be compared. So it is always new.
+    """
+    try:
+        parts = [inspect.getsource(function)]
+        if not inspect.isclass(function):
+            outside = inspect.getclosurevars(function)
+            parts += [repr((outside.nonlocals, outside.globals, function.__defaults__))]
+            parts += [repr(vars(function.__self__))] if inspect.ismethod(function) else []
+    except (OSError, TypeError):
+        return os.urandom(8).hex()
+    text = re.sub(r" at 0x\w+", "", str(parts))  # where an object lies in memory says nothing
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def numbered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A mapping in which a repeated name gets a number: r.py, r.py#2."""
+    mapping = {}
+    for i, (name, value) in enumerate(pairs):
+        earlier = [other for other, _ in pairs[:i]].count(name)
+        mapping[f"{name}#{earlier + 1}" if earlier else name] = value
+    return mapping
+
+
+def without_folder(name: str) -> str:
+    return Path(name).name if re.search(r"\.py(:\w+)?$", name) else name
+
+
+def keys_of(cfg: Any) -> dict[str, Any]:
+    free = marked(cfg, "free")
+    keys = {key: value for key, value in dataclasses.asdict(cfg).items() if key not in free}
+    if cfg.data and not cfg.eval_data:
+        keys.setdefault("eval_every", cfg.eval_every > 0)  # it decides whether rows are held out
+    for key in marked(cfg, "contents"):
+        keys[key] = fingerprint(keys[key])
+    for key in marked(cfg, "code"):
+        if isinstance(keys[key], dict):
+            keys[key] = numbered([(without_folder(name), item) for name, item in keys[key].items()])
+        else:
+            keys[key] = without_folder(keys[key])
+    return json.loads(json.dumps(keys))
+
+
+def code_of(cfg: Any) -> dict[str, str]:
+    names: list[str] = []
+    for key in sorted(marked(cfg, "code")):
+        value = getattr(cfg, key)
+        names += value if isinstance(value, dict) else [value]
+    files = dict.fromkeys(filter(None, map(plugins.file_named, names)))
+    code = numbered([(file.name, fingerprint(file)) for file in files])
+    return code | {name: function_fingerprint(f) for name, f in plugins.given.items()}
