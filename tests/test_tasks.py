@@ -184,7 +184,5 @@ def test_rows_that_share_a_prompt_are_held_out_together():
 def test_gold_paths_may_be_a_list_that_was_saved_as_text():
     task = load_task("shell_edit")
     rows = [Row({"gold_paths": paths}, "") for paths in (["src/a.py"], '["src/a.py"]')]
-    assert task.edit([task.reply("echo ok > src/a.py")] * 2, ["fix"] * 2, [True] * 2, rows) == [
-        1,
-        1,
-    ]
+    texts = [task.reply("echo ok > src/a.py")] * 2
+    assert task.edit(texts, ["fix"] * 2, [True] * 2, None, rows) == [1, 1]

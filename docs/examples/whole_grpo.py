@@ -36,7 +36,7 @@ def reward(text, answer):
 
 def grpo_loss(
     logp: torch.Tensor,  # (B, T) log p of each completion token now; only this has a gradient
-    old_logp: torch.Tensor,  # (B, T) the same under the policy that sampled it
+    old_logp: torch.Tensor,  # (B, T) the same under the policy that sampled it, before any top_p
     ref_logp: torch.Tensor | None,  # (B, T) the same under the starting model; None if beta is 0
     advantages: torch.Tensor,  # (B,)
     mask: torch.Tensor,  # (B, T) True on tokens that the model chose: not padding or a tool's
