@@ -129,7 +129,7 @@ def train(cfg: Config, run: Run, model: LM, rows: list[Example]) -> None:
         # take a micro-batch at a time: each `backward` adds to the gradient so far.
         lora.set_dropout(model, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
         losses = []
-        for batch in model.each_pass(my_batches(cfg, model, examples)):
+        for batch in sharding.each_pass(model, my_batches(cfg, model, examples)):
             # `logprobs` does the shift by one place. The prompt is only read, and gets no log p.
             logp = model.logprobs([row.prompt for row in batch], [row.rest for row in batch])
             taught, _ = pad([row.taught for row in batch], model.device)  # (B, T), as logp is

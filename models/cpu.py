@@ -64,7 +64,7 @@ class Product(torch.autograd.Function):
 
 
 class CpuLinear(Linear):
-    product = staticmethod(Product.apply)
+    product = Product.apply
 
     def stacked(self, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         # A trained weight would need a new copy for every rollout.

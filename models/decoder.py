@@ -13,9 +13,9 @@ Shapes: B rows, T tokens of a reply, N tokens in all, D hidden width, V vocabula
 K key/value heads, E head width.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,8 +48,7 @@ class LM(nn.Module):
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
         rows = Rows(prompts, replies, self.device)
-        hidden = self.forward(rows.ids, rows.positions, rows.attend)
-        return hidden.index_select(0, rows.predictors)
+        return self.forward(rows.ids, rows.positions, rows.attend, rows.predictors)
 
     def logprobs(
         self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
@@ -58,14 +57,6 @@ class LM(nn.Module):
         targets, mask = pad(replies, self.device)
         logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
         return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
-
-    def each_pass(self, batches: Sequence[Any]) -> Iterator[Any]:
-        """Loop over this when each turn of the loop calls `logprobs` once.
-
-        Here it is a plain loop. A sharded model adds empty passes, because its ranks lend each
-        other their layers and so must all make the same number.
-        """
-        return iter(batches)
 
     @property
     def device(self) -> torch.device:
@@ -97,16 +88,19 @@ class Decoder(LM):
         # Not a buffer: casting the model to bfloat16 must not round the angles.
         self.frequencies = rope_frequencies(config)
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Token ids (N,) and their positions in their rows (N,) -> hidden states (N, D)."""
+    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+        """Token ids (N,) and their positions in their rows (N,) -> the `wanted` hidden states."""
         self.frequencies = self.frequencies.to(ids.device)
         angles = positions[:, None, None] * self.frequencies  # (N, 1, E / 2)
         cos = angles.cos().tile(2)  # (N, 1, E)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+        turn = (cos, sin)
 
         x = self.model.embed_tokens(ids).float()
         for i, block in enumerate(self.model.layers):
-            inputs = (x, cos, sin, functools.partial(attend, i), self.compute_dtype, self.compiles)
+            # No block reads the last one's output, so most of a prompt can skip its second half.
+            kept = wanted if block is self.model.layers[-1] else None
+            inputs = (x, turn, partial(attend, i), kept, self.compute_dtype, self.compiles)
             if self.checkpointing and torch.is_grad_enabled():
                 # Activation checkpointing: keep only the block's input, and run it again later.
                 x = checkpoint(block, *inputs, use_reentrant=False)
@@ -134,19 +128,22 @@ class Block(nn.Module):
         self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Any, dtype: torch.dtype, compiles: bool
+        self, x: Tensor, turn: Any, attend: Any, kept: Any, dtype: torch.dtype, compiles: bool
     ) -> Tensor:
         # Only `attend` knows of rows. The halves around it see just N tokens, so one compiled
         # version of each serves every block and every batch.
-        q, k, v = compiled(Block.before_attention, compiles)(self, x, cos, sin, dtype)
+        q, k, v = compiled(Block.before_attention, compiles)(self, x, turn, dtype)
         y = attend(q, k, v)
+        if kept is not None:
+            x = x.index_select(0, kept)
+            y = y.index_select(0, kept)
         return compiled(Block.after_attention, compiles)(self, x, y)
 
-    def before_attention(
-        self, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def before_attention(self, x: Tensor, turn: Any, dtype: torch.dtype) -> Sequence[Tensor]:
         q, k, v = self.self_attn(self.input_layernorm(x).to(dtype))
-        return rotate(q, cos, sin).to(dtype), rotate(k, cos, sin).to(dtype), v
+        q = rotate(q, *turn).to(dtype)
+        k = rotate(k, *turn).to(dtype)
+        return q, k, v
 
     def after_attention(self, x: Tensor, y: Tensor) -> Tensor:
         x = x + self.self_attn.o_proj(y.flatten(1))
@@ -177,7 +174,7 @@ class Attention(nn.Module):
         """The sampler replaces this by one product with the three matrices, stacked."""
         return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
         """Each token makes a query (what it looks for), a key (what it has) and a value."""
         q, k, v = [part.unflatten(1, self.by_head) for part in self.project(x)]  # (N, H or K, E)
         return self.q_norm(q), self.k_norm(k), v
@@ -259,7 +256,7 @@ def rope_frequencies(config: Config) -> Tensor:
     """Radians a position for each pair of channels, from 1 down to about 1 / theta: (E / 2,)."""
     rope = rope_settings(config)
     _, _, E = head_sizes(config)
-    exponents = torch.arange(0, E, 2, device="cpu").float() / E
+    exponents = torch.arange(0, E, 2, device="cpu") / E
     frequencies = 1.0 / rope["rope_theta"] ** exponents
     if rope["rope_type"] != "llama3":
         return frequencies

@@ -39,8 +39,6 @@ class Rows:
         keys = []
         predictors = []
         self.prompt_places: dict[Ids, np.ndarray] = {}  # where each prompt stands in the list
-        self.q_lengths = []
-        self.k_lengths = []
 
         for prompt, reply in zip(map(tuple, prompts), replies, strict=True):
             # A row adds what the list does not hold yet: its reply, and its prompt if that is new.
@@ -55,13 +53,13 @@ class Rows:
             if added:  # a reply of one token to a known prompt adds nothing
                 positions.append(np.arange(len(shared), len(places)))
                 keys.append(places)
-                self.q_lengths.append(len(added))
-                self.k_lengths.append(len(places))
 
         self.ids = torch.tensor(ids, device=device)  # (N,)
         self.positions = joined(positions, device)  # (N,)
         self.keys = joined(keys, device)  # each row's places, one row after another
         self.predictors = joined(predictors, device)  # a place for each reply token
+        self.q_lengths = list(map(len, positions))
+        self.k_lengths = list(map(len, keys))
         # Where each row's queries and keys start, and where the last row's end: (2, rows + 1).
         lengths = torch.tensor([[0, *self.q_lengths], [0, *self.k_lengths]], device=device)
         self.starts = lengths.cumsum(dim=1).int()
@@ -75,17 +73,19 @@ class Rows:
 
         # The same sum, a row at a time.
         if q.is_cuda:  # CUDA's float32 kernel has no grouped heads, and its fallback is quadratic
-            k, v = [x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v)]
+            copies = q.size(1) // k.size(1)
+            k = k.repeat_interleave(copies, dim=1)
+            v = v.repeat_interleave(copies, dim=1)
         each_q = by_row(q, self.q_lengths)
         ys = map(attend_row, each_q, by_row(k, self.k_lengths), by_row(v, self.k_lengths))
         return torch.cat([y.transpose(1, 2) for y in ys], dim=1)[0]
 
 
 def joined(parts: Sequence[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts)).to(device)
+    return torch.as_tensor(np.concatenate(parts), device=device)
 
 
-def by_row(x: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+def by_row(x: Tensor, lengths: list[int]) -> Sequence[Tensor]:
     """(N, heads, E) -> (1, heads, the row's tokens, E) for each row."""
     return x.transpose(0, 1)[None].split(lengths, dim=2)
 
@@ -245,7 +245,7 @@ def micro_batches(
     model: Any,
     rows: dict[int, Any],  # by number: a row's prompt, and then its replies
     most_rows: int = MOST_TOKENS,
-    most_tokens: int | None = None,
+    most_tokens: int = 0,
 ) -> list[list[int]]:
     """Cut the rows, in order, into forward passes. A row over the bound gets a pass to itself."""
     most_tokens = most_tokens or tokens_in_a_pass(model)

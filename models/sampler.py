@@ -20,7 +20,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class Completion:
     text: str  # what the rewards read
     finished: bool  # it ended by itself, before the length cap
     entropy: float = 0.0  # in nats, averaged over the sampled tokens
-    tool_calls: list[tuple[str, str, str]] = field(default_factory=list)  # (tool, input, result)
+    tool_calls: Sequence[Sequence[str]] = ()  # (tool, input, result)
     prompt: Ids = ()  # the ids that it continues
 
 
@@ -115,12 +115,12 @@ def decode(
     t = torch.tensor([0], device=device)
     ids = torch.full((B, max_new_tokens), FREE, device=device)  # filled in a column at a time
     logprobs, entropies = torch.zeros(2, B, max_new_tokens, device=device)
+    pick = compiled(choose, model.compiles)
 
     def write_next(hidden: Tensor) -> None:
         logits = model.head(hidden) + offsets[live]  # which also makes them float32
-        ids[live, t], logprobs[live, t], entropies[live, t] = compiled(choose, model.compiles)(
-            logits, forced[live], seeds[live], t, temperature, top_p
-        )
+        drawn = pick(logits, forced[live], seeds[live], t, temperature, top_p)
+        ids[live, t], logprobs[live, t], entropies[live, t] = drawn
         t.add_(1)
 
     def step() -> None:
@@ -227,7 +227,8 @@ class KVCache:
         rows = Rows(prompts, [[0]] * len(batch), device)  # a reply's only token is never fed in
         # A prompt is read once, and its keys and values are copied to each of its rows.
         sources = joined([rows.prompt_places[prompt] for prompt in prompts], device)
-        places = joined([b * self.room + np.arange(len(self.prompts[b])) for b in batch], device)
+        own_places = [b * self.room + np.arange(len(self.prompts[b])) for b in batch]
+        places = joined(own_places, device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if layer not in self.layers:
@@ -236,21 +237,22 @@ class KVCache:
             self.write(layer, places, k[sources], v[sources])
             return rows.attend(layer, q, k, v)
 
-        return self.model(rows.ids, rows.positions, attend)[rows.predictors]
+        return self.model(rows.ids, rows.positions, attend, rows.predictors)
 
     def feed(self, tokens: Tensor) -> Tensor:
         """Read one more token for each row: (B,) -> (B, D)."""
         B = len(tokens)
-        positions = self.lengths.clone()
-        q_starts = torch.arange(B + 1, dtype=torch.int32, device=tokens.device)
+        self.lengths += 1
+        positions = self.lengths - 1
+        q_starts = torch.arange(B + 1, device=tokens.device).int()
         k_starts = q_starts * self.room
         places = (k_starts[:-1] + positions).long()
-        self.lengths += 1
 
         # Without FlashAttention, a mask hides the empty places. Only a CPU may look how many of
         # them are empty in every row.
         seen = int(self.lengths.max()) if tokens.is_cpu else self.room
-        is_empty = torch.arange(seen, device=tokens.device) >= self.lengths.view(B, 1, 1)
+        is_filled = torch.arange(seen, device=tokens.device) < self.lengths.view(B, 1, 1)
+        mask = is_filled.log()  # 0, or -inf
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.write(layer, places, k, v)
@@ -260,11 +262,11 @@ class KVCache:
             keys, values = self.layers[layer][..., :seen, :]  # (K, B, seen, E)
             # The heads that share a key act as its queries: (K, B, H / K, E).
             grouped = q.unflatten(1, (k.size(1), -1)).transpose(0, 1)
-            scores = grouped @ keys.mT / q.size(2) ** 0.5
-            shares = scores.masked_fill_(is_empty, -math.inf).softmax(dim=-1)
+            scores = (grouped / q.size(2) ** 0.5) @ keys.mT
+            shares = scores.add_(mask).softmax(dim=-1)
             return (shares @ values).transpose(0, 1).flatten(1, 2)
 
-        return self.model(tokens, positions, attend)
+        return self.model(tokens, positions, attend, q_starts[:-1])
 
     def keep(self, rows: Tensor) -> None:
         """Go on with these rows alone. Copying a layer at a time never needs two whole caches."""

@@ -1,6 +1,6 @@
 """shard=true: full fine-tuning of a model that is too large for one GPU, on PyTorch's FSDP2.
 
- Without shard=true, nothing here changes a result.
+Without shard=true, nothing here changes a result.
 
 Training a weight takes 16 bytes: the weight, its gradient and Adam's two averages. Normally every
 rank holds all of that. Sharded, each of n ranks holds one n-th of every tensor. Just before a block
@@ -10,13 +10,12 @@ the backward pass, each receives the sum of all ranks' gradients for its own par
 So no rank can run a block unless all the others do too. A script allows for that in four places:
 
     reference = sharding.frozen_copy(model)
-    for batch in model.each_pass(batches):       ranks with fewer batches make empty passes
+    for batch in each_pass(model, batches):        ranks with fewer batches make empty passes
     if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 """
 
 import ctypes
-import functools
 import importlib
 import platform
 from collections.abc import Iterator, Sequence
@@ -72,7 +71,6 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     fsdp.register_fsdp_forward_method(model, "logprobs")
-    model.each_pass = functools.partial(each_pass, model)
     model.recordable = False  # its hooks wait on other streams
     model.to_empty(device=device)
 
@@ -114,14 +112,19 @@ def frozen_copy(model: Any) -> Any:
 
 
 def each_pass(model: Any, passes: Sequence[Pass]) -> Iterator[Pass]:
-    """This rank's passes, and then empty ones until the busiest rank has finished too."""
-    most = max(gather([len(passes)]))
+    """Loop over this when each turn of the loop calls `model.logprobs` once.
+
+    Usually it is a plain loop. A sharded model's ranks lend each other their layers, so each goes
+    on with empty passes until the busiest has finished too.
+    """
+    most = max(gather([len(passes)])) if is_sharded(model) else 0
     yield from passes
     for _ in range(most - len(passes)):
         logp = model.logprobs([[0]], [[0, 0]])
         if logp.requires_grad:
             (0 * logp.sum()).backward()
-    model.reshard()  # after a pass with no backward, the last unit is still whole
+    if is_sharded(model):
+        model.reshard()  # after a pass with no backward, the last unit is still whole
 
 
 @contextmanager

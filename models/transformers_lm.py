@@ -77,8 +77,9 @@ class TransformersLM(Padded):
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         return (LM if self.is_flat else Padded).read(self, prompts, replies)
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.run_body(ids[None], positions[None], attend=attend).last_hidden_state[0]
+    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
+        hidden = self.run_body(ids[None], positions[None], attend=attend).last_hidden_state[0]
+        return hidden.index_select(0, wanted)
 
     def read_whole(self, ids: Tensor) -> Tensor:
         positions = torch.arange(ids.size(1), device=ids.device).expand_as(ids)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plainloop.models import sharding
 from plainloop.models.decoder import LM
 from plainloop.models.rows import micro_batches, pad
 from plainloop.models.sampler import Completion
@@ -88,7 +89,7 @@ def sequence_kl(
 
     def total_logprobs(scorer: LM) -> Tensor:
         totals = []
-        for part in scorer.each_pass(parts):
+        for part in sharding.each_pass(scorer, parts):
             logp = scorer.logprobs(
                 [c.prompt for c in part], [c.ids for c in part], temperature or 1
             )

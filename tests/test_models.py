@@ -54,7 +54,7 @@ def one_by_one(model, prompt, reply):
     """No padding, no cache, no shared prompt, no chunks."""
     ids = torch.tensor(prompt + reply)
     hidden = (
-        model(ids, torch.arange(len(ids)), by_formula)
+        model(ids, torch.arange(len(ids)), by_formula, torch.arange(len(ids)))
         if model.is_flat
         else model.read_whole(ids[None])[0]
     )
