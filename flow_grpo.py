@@ -165,7 +165,7 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
             model, sampler.guided_velocity(model, prompts, cfg.guidance), path, rngs
         )
 
-    for step in run.steps(model, optimizer, average.mean):
+    for step in run.steps(model, optimizer, len(clips.train), cfg.prompts_per_step, average.mean):
         # 1. Sample G clips for each of P prompts, and score them. This rank has the points on the
         # way to its own clips, by number, and the scores of all.
         drawn = common.draw_rows(len(clips.train), cfg.prompts_per_step, cfg.seed, step)

@@ -34,7 +34,7 @@ is never told that a reply is bad. lm_dpo.py adds bad replies, and grpo.py lets 
 Run it:
 
     python sft.py configs/sft_char.yaml                      a tiny model, with no download
-    python sft.py configs/sft_hf.yaml data=chats.jsonl       a real model on your own rows
+    python sft.py model=ORG/NAME data=chats.jsonl            a real model on your own rows
 
 What to expect. `loss` falls, fast at first. Trust the held-out loss: when it turns up while the
 training loss still falls, the model has begun to learn your rows by heart, and you should stop.
@@ -42,8 +42,8 @@ training loss still falls, the model has begun to learn your rows by heart, and 
 Read `sft_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens, V vocabulary.
 """
 
-import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -55,21 +55,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import batches, rng
-from plainloop.inputs.sft_examples import Example, load_examples
-from plainloop.models import loading, lora, sharding
+from plainloop.inputs.batching import answer_rows, my_batches
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.row import Row
+from plainloop.inputs.sft_examples import load_examples
+from plainloop.models import loading, sharding
 from plainloop.models.decoder import LM
-from plainloop.models.rows import micro_batches, pad
-from plainloop.models.sampler import generate
+from plainloop.models.rows import pad
 from plainloop.models.saving import save_model
-from plainloop.models.tokenizer import Tokenizer
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError, progress
+from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.metrics import Record, averages, standard_errors
-from plainloop.plumbing.plugins import load_task
-from plainloop.plumbing.ranks import gather, pick_device, shard
+from plainloop.plumbing.ranks import gather, pick_device
 from plainloop.plumbing.run import Run
-from plainloop.plumbing.settings import Count, Free, NonNegative, Share
+from plainloop.plumbing.settings import Count, Free, NonNegative, Shaping, Share
 
 
 @dataclass
@@ -77,8 +76,10 @@ class Config(loading.TuningKeys, loading.LMConfig):
     """SFT's own keys. `--help` lists them with those for the model, the data and the run folder."""
 
     rows_per_step: Count = 16  # over all ranks
-    epochs: Free[NonNegative] = 0.0  # passes over the rows; above 0, it sets `steps`
-    max_length: Count = 1024  # tokens in a row; a longer row is cut
+    # tokens in a row; a longer row is cut. null, a real model's default, is its whole context
+    max_length: Shaping[Count | None] = 1024
+    # builds the reply from a row's columns, as prompt_template builds the prompt
+    completion_template: Shaping[str] = ""
 
     # Training samples nothing. The keys below are for mode=sample.
 
@@ -86,6 +87,9 @@ class Config(loading.TuningKeys, loading.LMConfig):
     temperature: Free[NonNegative] = 0.0  # for mode=sample; 0 is greedy
     # sample only from the likeliest tokens that hold this much probability
     top_p: Free[Share] = 1.0
+
+    usual_rates = (2e-5, 2e-4)  # the default lr for a real model: all weights, and LoRA
+    has_fixed_rows = True
 
     def __post_init__(self) -> None:
         if self.rewards:
@@ -109,35 +113,33 @@ def sft_loss(
 
 
 # --------------------------------------------------------------------------------------------------
-# Training. An Example is one row as token ids: its `prompt`, the `rest`, and which are `taught`.
+# Training. A Row has its tokens in `prompt_ids` and `replies[0]`, and a mask for those, `taught`.
 
 
-def train(cfg: Config, run: Run, model: LM, rows: list[Example]) -> None:
+def train(cfg: Config, run: Run, model: LM, rows: Sequence[Row]) -> None:
     # With LoRA the model is frozen, and only its small added matrices are trained: models/lora.py.
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    if cfg.epochs:
-        cfg.steps = math.ceil(cfg.epochs * len(rows) / cfg.rows_per_step)
 
     # `run` is the run folder. If this run was stopped, it restores the last checkpoint first.
-    for step in run.steps(model, optimizer):
+    for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
         # 1. Draw the step's rows. Every rank draws the same ones, so each can count their tokens.
-        examples = [rows[i] for i in common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)]
-        count = sum(example.taught.count(True) for example in examples)
+        drawn = [rows[i] for i in common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)]
+        count = sum(sum(row.taught) for row in drawn)
 
         # 2. Gradient accumulation. This rank's share of the rows may not fit in memory at once, so
         # take a micro-batch at a time: each `backward` adds to the gradient so far.
-        lora.set_dropout(model, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
         losses = []
-        for batch in sharding.each_pass(model, my_batches(cfg, model, examples)):
+        for places in my_batches(cfg, model, drawn):
+            batch = [drawn[i] for i in places]
             # `logprobs` does the shift by one place. The prompt is only read, and gets no log p.
-            logp = model.logprobs([row.prompt for row in batch], [row.rest for row in batch])
+            prompts = [row.prompt_ids for row in batch]
+            logp = model.logprobs(prompts, [row.replies[0] for row in batch])
             taught, _ = pad([row.taught for row in batch], model.device)  # (B, T), as logp is
-            loss = sft_loss(logp, taught, count)
+            loss = sft_loss(logp, taught.bool(), count)
             loss.backward()
             losses.append(loss.item())
             del logp, loss  # free what is left of the graph before the next pass
-        lora.set_dropout(model, 0.0)  # evaluation has none
 
         # 3. Sum over the ranks, cap the gradient's norm, and step. The cap keeps one odd batch from
         # undoing the run. If the norm is inf or NaN, the step would ruin the weights, so skip it.
@@ -149,19 +151,12 @@ def train(cfg: Config, run: Run, model: LM, rows: list[Example]) -> None:
         optimizer.zero_grad()
 
         # 4. Log, and evaluate and save if it is time to.
-        metrics = {"loss": sum(gather(losses)), "tokens": count / len(examples)}
-        run.end_step(metrics, [as_text(examples[0])])
+        metrics = {"loss": sum(gather(losses)), "tokens": count / len(drawn)}
+        run.end_step(metrics, [as_text(drawn[0])])
 
 
-def my_batches(cfg: Config, model: LM, examples: list[Example]) -> list[list[Example]]:
-    """This rank's share of the examples, in lists that are small enough for one pass of `model`."""
-    mine = {i: [examples[i].prompt, examples[i].rest] for i in shard(len(examples))}
-    passes = micro_batches(model, mine, cfg.micro_batch, cfg.micro_tokens)
-    return [[examples[i] for i in one_pass] for one_pass in passes]
-
-
-def as_text(example: Example) -> Record:
-    return {"prompt": example.row["prompt"], "completion": example.row["completion"]}
+def as_text(row: Row) -> Record:
+    return {"prompt": row["prompt"], "completion": row["completion"]}
 
 
 # --------------------------------------------------------------------------------------------------
@@ -171,15 +166,15 @@ POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fil
 
 
 @torch.no_grad()
-def evaluate(cfg: Config, model: LM, examples: list[Example]) -> tuple[Record, list[Record]]:
+def evaluate(cfg: Config, model: LM, rows: list[Row]) -> tuple[Record, list[Record]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
     records: list[Record] = []
+    batches = [[rows[i] for i in places] for places in my_batches(cfg, model, rows)]
     with sharding.gathered(model):  # this matters only if shard=true
-        for batch in my_batches(cfg, model, examples):
-            hidden = model.read([row.prompt for row in batch], [row.rest for row in batch])
-            records += map(
-                partial(score_row, model), batch, hidden.split([len(row.rest) for row in batch])
-            )
+        for batch in batches:
+            replies = [row.replies[0] for row in batch]
+            hidden = model.read([row.prompt_ids for row in batch], replies)
+            records += map(partial(score_row, model), batch, hidden.split(list(map(len, replies))))
     records = gather(records)
 
     tokens = sum(record["tokens"] for record in records)
@@ -190,13 +185,14 @@ def evaluate(cfg: Config, model: LM, examples: list[Example]) -> tuple[Record, l
     return metrics | standard_errors(records, 1, ["exact_match"]), records
 
 
-def score_row(model: LM, example: Example, hidden: Tensor) -> Record:
+def score_row(model: LM, row: Row, hidden: Tensor) -> Record:
     """One row's loss, and how often the model's first guess was the token that came."""
-    targets = torch.tensor(example.rest, device=model.device)[example.taught]
+    taught = torch.tensor(row.taught, device=model.device).bool()
+    targets = torch.tensor(row.replies[0], device=model.device)[taught]
     loss = 0.0
     right = 0
     for part, wanted in zip(
-        hidden[example.taught].split(POSITIONS_AT_ONCE),
+        hidden[taught].split(POSITIONS_AT_ONCE),
         targets.split(POSITIONS_AT_ONCE),
         strict=True,
     ):
@@ -204,32 +200,12 @@ def score_row(model: LM, example: Example, hidden: Tensor) -> Record:
         loss += F.cross_entropy(logits, wanted, reduction="sum").item()  # -sum of log p
         right += int((logits.argmax(dim=-1) == wanted).sum())
     tokens = len(targets)
-    return as_text(example) | {
+    return as_text(row) | {
         "loss": loss / tokens,
         "token_accuracy": right / tokens,
         "exact_match": float(right == tokens),  # then greedy sampling would write this very reply
         "tokens": tokens,
     }
-
-
-def sample(cfg: Config, model: LM, tokenizer: Tokenizer, examples: list[Example]) -> list[Record]:
-    """mode=sample: what the model itself replies to each example's prompt."""
-    records = []
-    for batch in progress(batches(shard(len(examples)), cfg.sample_batch), "sampling"):
-        prompts = [examples[i].prompt for i in batch]
-        rngs = [rng(cfg.seed, "tokens", 0, i) for i in batch]
-        replies = generate(
-            model,
-            tokenizer,
-            prompts,
-            rngs,
-            cfg.max_new_tokens,
-            temperature=cfg.temperature,
-            top_p=cfg.top_p,
-        )
-        for i, reply in zip(batch, replies, strict=True):
-            records.append(as_text(examples[i]) | {"completion": reply.text})
-    return gather(records)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -263,16 +239,15 @@ def main(cfg: Config) -> dict[str, Any]:
     device = pick_device(cfg.device)
     init_distributed(device)
     # The rows are read before the model, so that a mistake in them shows at once.
-    task = load_task(cfg.task, cfg.task_args)
-    tokenizer = loading.load_tokenizer(cfg, task)
-    rows, held_out = load_examples(cfg, task, tokenizer)
-    with Run(cfg) as run:
-        model = loading.load_model(cfg, task, device)
+    encoder = Encoder(cfg)
+    data = load_examples(encoder)
+    with Run(cfg, data) as run:
+        model = loading.load_model(cfg, encoder.task, device)
         return run.do(  # whichever of these `mode` asks for
-            train=partial(train, cfg, run, model, rows),
-            evaluate=partial(evaluate, cfg, model, held_out) if held_out else None,
-            sample=partial(sample, cfg, model, tokenizer, held_out),
-            save=partial(save_model, cfg, model),
+            train=partial(train, cfg, run, model, data.train),
+            evaluate=partial(evaluate, cfg, model, data.held_out),
+            sample=partial(answer_rows, cfg, model, encoder.tokenizer, data.held_out),
+            save=partial(save_model, cfg, encoder.tokenizer, model),
         )
 
 

@@ -5,13 +5,16 @@ import importlib
 from bench.measure import ROOT, fill_in, table
 from plainloop.plumbing.settings import describe
 
-LM = ("sft", "lm_dpo", "grpo", "reinforce")
+PAIRS = ("lm_dpo", "kto", "reward_model")
+TUNING = ("sft", *PAIRS, "grpo", "distill")
+LM = (*TUNING, "reinforce")
 FLOW = ("flow_dpo", "flow_grpo")
 # A key stands in the first section whose scripts all have it, with one default and one meaning.
 SECTIONS = {
     "All scripts": LM + FLOW,
-    "Language models: `sft.py`, `lm_dpo.py`, `grpo.py` and `reinforce.py`": LM,
-    "Training a language model: `sft.py`, `lm_dpo.py` and `grpo.py`": LM[:3],
+    "Language models: all but the flow scripts": LM,
+    "Training a language model: all of those but `reinforce.py`": TUNING,
+    "Preferences: `lm_dpo.py`, `kto.py` and `reward_model.py`": PAIRS,
     "Flow models: `flow_dpo.py` and `flow_grpo.py`": FLOW,
     **{f"`{script}.py`": (script,) for script in LM + FLOW},
 }

@@ -1,20 +1,21 @@
 # A real model on a laptop: SmolLM2-135M-Instruct learns to give a small sum and then stop. Needs the hf extra.
 #   python grpo.py configs/grpo_hf.yaml
-#   python grpo.py configs/grpo_hf.yaml data=mine.jsonl max_new_tokens=256    your own questions and answers
+#   python grpo.py configs/grpo_hf.yaml data=mine.jsonl    your own questions and answers
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-task: sums
-rewards: {answer: 0.5, answer_and_stop: 0.5}
 lora_rank: 16
 lora_alpha: 32
-
-steps: 45
-prompts_per_step: 4
 group_size: 8
-max_new_tokens: 16
-lr: 2e-4
 beta: 0
 
-eval_every: 15
-eval_samples: 4
-save_every: 15
-show_every: 5
+# The demo. With `data`, this section is left out, and the defaults for such a job apply.
+without_data:
+  task: sums
+  rewards: {answer: 0.5, answer_and_stop: 0.5}
+  steps: 45
+  prompts_per_step: 4
+  max_new_tokens: 16
+  lr: 2e-4
+  eval_every: 15
+  eval_samples: 4
+  save_every: 15
+  show_every: 5

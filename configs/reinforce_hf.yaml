@@ -2,7 +2,6 @@
 #   python reinforce.py configs/reinforce_hf.yaml data=mine.jsonl
 # A model this small may not gain. Without `data` it runs on small sums.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-task: sums
 rewards: {signed_answer: 1.0}
 
 strategies:
@@ -15,19 +14,23 @@ strategies:
   Answer: "So far: {step}\nGive the final answer, as briefly as you can.\n"
 step_prompt: "Problem: {question}\n{edges}"
 max_nodes: 2
-token_budget: 64
-max_new_tokens: 32
 
-steps: 10
 prompts_per_step: 4
 group_size: 4
 lr: 1e-3
 baseline: leave_one_out
 entropy_weight: 0.05
 
-eval_every: 5
-eval_size: 16
-save_every: 5
-show_every: 5
 search_chains: 7
-search_problems: 10
+
+# The demo. With `data`, this section is left out, and the defaults for such a job apply.
+without_data:
+  task: sums
+  steps: 10
+  token_budget: 64
+  max_new_tokens: 32
+  eval_every: 5
+  eval_size: 16
+  save_every: 5
+  show_every: 5
+  search_problems: 10

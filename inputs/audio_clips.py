@@ -17,7 +17,7 @@ from torch import Tensor
 from plainloop.common import batches, rng
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import A_FEW, load_rows
+from plainloop.inputs.splits import Data
 from plainloop.models.audio import loading, sampler
 from plainloop.models.audio.average import Average
 from plainloop.plumbing import storage
@@ -94,17 +94,17 @@ class Clips:
             test = Path(cfg.data, "test_metadata.jsonl")
             files["data"] = f"{cfg.data}/train_metadata.jsonl"
             files["eval_data"] = cfg.eval_data or (str(test) if test.exists() else "")
-        self.train, self.held_out = load_rows(replace(cfg, **files), self.task, caption_row)  # type: ignore[arg-type]
-        if cfg.mode == "sample" and not cfg.eval_data:
-            self.held_out = self.held_out[:A_FEW]
+        self.data = Data(replace(cfg, **files), self.task, caption_row)  # type: ignore[arg-type]
+        self.train = self.data.train
+        self.held_out = self.data.held_out
         loading.check(cfg, self.task)
         inputs = ["waveforms", "sample_rate", "evaluating"]
-        self.rewards = Rewards(cfg, self.task, self.train + self.held_out, inputs)
+        self.rewards = Rewards(cfg, self.task, self.data, inputs)
 
     def do(self, train: Callable[..., None], device: torch.device) -> dict[str, Any]:
         """Load the model, and do what `mode` says. `train` is the script's own loop."""
         cfg = self.cfg
-        with Run(cfg, logs=[WAV_LIST]) as run:
+        with Run(cfg, self.data, logs=[WAV_LIST]) as run:
             model = loading.load_model(cfg, self.task, device)
             self.check_prompts(model)
             # The weights jitter from step to step, so we evaluate and save a moving average.
@@ -115,7 +115,7 @@ class Clips:
 
             return run.do(
                 train=lambda: train(cfg, self, run, model, average),
-                evaluate=(lambda: self.evaluate(run, steady())) if self.held_out else None,
+                evaluate=lambda: self.evaluate(run, steady()),
                 sample=lambda: self.sample(model),
                 save=lambda name: loading.save_model(cfg, steady(), name),
             )
@@ -123,11 +123,11 @@ class Clips:
     def check_prompts(self, model: Any) -> None:
         """A tiny model says which prompts it cannot follow."""
         unknown: dict[str, str] = {}  # with the first place of each such word
-        for row in self.train + self.held_out:
+        if not hasattr(model, "unknown_words"):
+            return
+        for row in itertools.chain(self.train, self.held_out):
             try:
-                words = (
-                    model.unknown_words(row["prompt"]) if hasattr(model, "unknown_words") else []
-                )
+                words = model.unknown_words(row["prompt"])
             except ValueError as error:
                 raise row.error(str(error)) from None
             for word in words:

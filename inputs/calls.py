@@ -3,9 +3,13 @@
 import asyncio
 import functools
 import inspect
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from plainloop.models.sampler import FREE
+from plainloop.models.tokenizer import Tokenizer
 
 
 def call_all(calls: Iterable[Callable[[], Any]]) -> list[Any]:
@@ -61,3 +65,54 @@ def wanted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return offered
     return {name: value for name, value in offered.items() if name in parameters}
+
+
+class Session:
+    """A task's tools, for one row, in the middle of batched generation.
+
+    The model writes a tool's marker, a payload and the stop marker. The sampler then feeds in the
+    tool's result and a second stop, one token a step, while the other rows go on sampling:
+
+        <calc>12+30<stop>42<stop>42
+        '---- model ----''-tool-''-model
+
+    Markers are found in the decoded text, so it does not matter how many tokens they take.
+    """
+
+    def __init__(self, task: Any, tokenizer: Tokenizer) -> None:
+        self.functions = task.TOOLS  # by the marker that opens a call
+        self.stop = getattr(task, "TOOL_STOP", "<stop>")
+        self.tokenizer = tokenizer
+        self.written: list[int] = []  # by the model, since the last result
+        self.queue: deque[int] = deque()  # a result's tokens that are still to be fed in
+        self.sampled: list[bool] = []  # for each token so far: did the model choose it?
+        self.calls: list[tuple[str, str, str]] = []  # (marker, payload, result)
+        self.ended = False
+
+    def next(self, token: int) -> int:
+        """Take the row's latest token. Returns the one that must follow it, or FREE."""
+        self.sampled.append(not self.queue)
+        self.ended |= token in self.tokenizer.eos_ids
+        if self.queue:
+            self.queue.popleft()
+        elif not self.ended:
+            self.written.append(token)
+            latest = self.written[-len(self.stop.encode()) :]  # a token is a byte at least
+            if self.stop in self.tokenizer.decode(latest):
+                self.call(self.tokenizer.decode(self.written).rpartition(self.stop)[0])
+                self.written = []
+        return self.queue[0] if self.queue else FREE
+
+    def call(self, text: str) -> None:
+        marker = max(self.functions, key=text.rfind)
+        if marker in text:
+            payload = text.rpartition(marker)[2]
+            [result] = call_all([lambda: self.functions[marker](payload)])
+            # A bad call is the model's mistake, so it reads about it.
+            told = as_text(result)
+            if isinstance(result, BaseException):
+                told = f"error: {told}"
+            self.calls.append((marker, payload, told))
+            # The result stays text, so only the model can end its reply.
+            ids = self.tokenizer.encode(self.tokenizer.as_text(told) + self.stop)
+            self.queue.extend(i for i in ids if i not in self.tokenizer.eos_ids)

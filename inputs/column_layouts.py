@@ -10,19 +10,19 @@ silence. For any other layout the user says so:
 import json
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from plainloop.inputs.chat_formats import (
     as_functions,
     as_list,
     as_messages,
-    said,
     text_or_messages,
+    without_nulls,
 )
-from plainloop.inputs.row import Row, column_name
-from plainloop.models.tokenizer import Messages, split_reasoning
-from plainloop.plumbing.messages import UserError, nearest, say
+from plainloop.inputs.row import Row, column_name, parse_literal
+from plainloop.models.tokenizer import Messages, said, split_reasoning
+from plainloop.plumbing.messages import nearest
 
 DIALOGUE_COLUMNS = ("messages", "conversations")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DIALOGUE_COLUMNS)
@@ -51,12 +51,13 @@ def put_prompt(row: Row, prompt: str | Messages) -> None:
     template_columns(row)  # so that a mistake in them shows now
 
 
-def find_dialogue(row: Row) -> Any:
+def find_dialogue(row: Row, column: str = "") -> Any:
     """The row's prompt, or its whole conversation, with all that belongs before it. Or ""."""
-    column = row.first(*QUESTION_COLUMNS)
+    column = column or row.first(*QUESTION_COLUMNS)
     dialogue = text_or_messages(row, column)
-    if column == "instruction" and isinstance(dialogue, str) and row.take("input"):  # Alpaca
-        dialogue = f"{dialogue}\n\n{row['input']}"
+    if column == "instruction" and isinstance(dialogue, str):
+        for more in filter(row.take, ["input", "context"]):  # Alpaca's and Dolly's
+            dialogue = f"{dialogue}\n\n{row[more]}"
     if column and isinstance(dialogue, str) and row.take("history"):
         earlier = []
         for turn in as_list(row.decoded("history")):
@@ -80,7 +81,7 @@ def find_prompt(row: Row) -> Any:
 
 
 def system_text(row: Row) -> str:
-    text = row.get(row.first(*SYSTEM_COLUMNS) or "system")
+    text = row.get(row.first(*SYSTEM_COLUMNS))
     return text if isinstance(text, str) else ""
 
 
@@ -98,12 +99,12 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
 
 
 def find_answer(row: Row) -> Any:
+    if "answer" not in row.used and (truth := verls_answer(row)) is not None:
+        return truth  # it wins over any column but the one that answer_column names
     if row.first(*ANSWER_COLUMNS) == "label":
         refuse_labelled_replies(row)
     if column := row.take(*ANSWER_COLUMNS):
         return row.text_or_list(column)
-    if (truth := verls_answer(row)) is not None:
-        return truth
     if row.first(*DIALOGUE_COLUMNS) and row.take("completion"):
         reply = row["completion"]
         is_messages = isinstance(reply, list) and isinstance(reply[-1], dict)
@@ -113,9 +114,8 @@ def find_answer(row: Row) -> Any:
 
 def verls_answer(row: Row) -> Any:
     judge = row.decoded("reward_model")
-    return (
-        judge.get("ground_truth") if isinstance(judge, dict) and row.take("reward_model") else None
-    )
+    is_verls = isinstance(judge, dict) and row.take("reward_model")
+    return judge.get("ground_truth") if is_verls else None
 
 
 def refuse_labelled_replies(row: Row) -> None:
@@ -123,8 +123,7 @@ def refuse_labelled_replies(row: Row) -> None:
     is_verdict = str(row.get("label")).lower() in ("true", "false", "0", "1")
     if is_verdict and row.first("completion", "response") and "answer" not in row.used:
         raise row.error(
-            "label marks this row's reply as good or bad, and no script trains on such rows. "
-            "Keep the good ones, without label, for sft.py, or pair them up for lm_dpo.py. "
+            "label marks this row's reply as good or bad, and such rows are for kto.py. "
             "If label is the answer to the prompt, set answer_column=label"
         )
 
@@ -132,7 +131,9 @@ def refuse_labelled_replies(row: Row) -> None:
 def template_columns(row: Row) -> dict[str, Any]:
     """The row's own `tools` and `chat_template_kwargs`, if it has them."""
     columns: dict[str, Any] = {}
-    tools = row.decoded("tools")
+    tools = row.decoded(row.first("tools"))
+    if without_nulls(tools, but="default") != tools:  # a schema has no other nulls of its own
+        tools = without_nulls(tools)
     if isinstance(tools, list) and (schemas := as_functions(tools)):  # it may hold something else
         columns["tools"] = schemas
     if row.first("chat_template_kwargs"):
@@ -144,7 +145,7 @@ def template_columns(row: Row) -> dict[str, Any]:
 
 
 # --------------------------------------------------------------------------------------------------
-# prompt_template and answer_column
+# prompt_template, completion_template and answer_column
 
 # A doubled brace, or {column}. Any other brace is text, so that \boxed{} needs no escaping.
 FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
@@ -155,24 +156,7 @@ def fields_of(template: str) -> list[str]:
     return [name for name in FIELD.findall(template) if name]
 
 
-def apply_keys(rows: Sequence[Row], template: str, answer_column: str) -> None:
-    """Set each row's `prompt` and `answer` as the two keys say, if they say anything."""
-    if template and not fields_of(template):
-        raise UserError(f"prompt_template must name a column, as in {{question}}: {template!r}")
-    # Fill the prompts first: the template may name a column that we are about to set.
-    prompts = [fill(template, row) for row in rows]
-    if answer_column:
-        for row in rows:
-            row.put(answer=look_up(row, answer_column, "answer_column"))
-            if not row.first("answer"):
-                raise row.error(f"answer_column: {answer_column} is empty")
-    if template:
-        indices_to_letters(rows, template)
-        for row, prompt in zip(rows, prompts, strict=True):
-            row.put(prompt=prompt)
-
-
-def look_up(row: Row, path: str, key: str = "prompt_template") -> Any:
+def look_up(row: Row, path: str, key: str) -> Any:
     """The value at "column" or "column.field.0". `key` is the config key that asked for it."""
     column, *inner = [path] if column_name(path) in row else path.split(".")
     column = column_name(column)
@@ -192,10 +176,27 @@ def look_up(row: Row, path: str, key: str = "prompt_template") -> Any:
     return value
 
 
-def fill(template: str, row: Row) -> str:
-    if "\n" not in template:  # typed in a shell, a line break arrives as a backslash and an n
+def fill(template: str, row: Row, key: str = "prompt_template") -> str:
+    """The template with the row's columns in its gaps."""
+    is_json = key == "completion_template" and re.match(r'\s*[\[{][\[{\s]*"', template)
+    if "\n" not in template and not is_json:  # from a shell, a line break is a backslash and an n
         template = re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), template)
-    return FIELD.sub(lambda gap: shown(look_up(row, gap[1])) if gap[1] else gap[0][0], template)
+
+    def filling(gap: re.Match[str]) -> str:
+        if not gap[1]:  # a doubled brace, which in plain JSON just closes two objects
+            return gap[0] if is_json and "{{" not in template else gap[0][0]
+        value = look_up(row, gap[1], key)
+        if not is_json:
+            row.filled[column_name(gap[1])] = shown(value)
+            return shown(value)
+        # A cell with a quote or a line break in it must not break the JSON that is being taught.
+        is_quoted = len(re.findall(r'(?<!\\)"', template[: gap.start()])) % 2 == 1
+        if is_quoted:
+            return json.dumps(shown(value), ensure_ascii=False)[1:-1]
+        is_spelled_out = row.from_table and parse_literal(value) is not None  # a number or a list
+        return json.dumps(parse_literal(value) if is_spelled_out else value, ensure_ascii=False)
+
+    return FIELD.sub(filling, template)
 
 
 def shown(value: Any) -> str:
@@ -207,25 +208,68 @@ def shown(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def indices_to_letters(rows: Sequence[Row], template: str) -> None:
-    """If the prompt lists options, and every answer is an option's index, use their letters.
+def answers_are_indices(rows: Iterable[Row], template: str, answer_column: str) -> bool:
+    """Does the prompt list options, and is every answer an option's index?
 
     The whole file decides, since a single answer of 2 could as well be the number two.
     """
-    answers = []  # (row, its answer as a number, how many options it has)
+    mistake = None
     for row in rows:
-        values = [look_up(row, path) for path in fields_of(template)]
+        values = [look_up(row, path, "prompt_template") for path in fields_of(template)]
         counts = [min(len(value), len(LETTERS)) for value in values if isinstance(value, list)]
-        index = str(row.get(row.first(*ANSWER_COLUMNS)))
-        if not counts or not re.fullmatch(r"\d\d?", index) or int(index) > counts[-1]:
-            return
-        answers.append((row, int(index), counts[-1]))
-    for row, number, count in answers:
-        column = row.take(*ANSWER_COLUMNS)
-        if number == count:
-            raise row.error(
-                f"{column} is {number}, but the {count} options count from 0. "
+        column = answer_column or row.first(*ANSWER_COLUMNS)
+        index = str(look_up(row, column, "answer_column")) if column and counts else ""
+        if not re.fullmatch(r"\d\d?", index) or int(index) > counts[-1]:
+            return False
+        if int(index) == counts[-1]:
+            mistake = mistake or row.error(
+                f"{column} is {index}, but the {index} options count from 0. "
                 "Give the answers as letters"
             )
-        row.put(answer=LETTERS[number])
-    say("the answers are indices of the options, so 0 is read as A, 1 as B, and so on")
+    if mistake:
+        raise mistake
+    return True
+
+
+def apply_keys(cfg: Any, row: Row, as_letter: bool) -> None:
+    """Set the row's `prompt`, `completion` and `answer` as those keys say, if they say anything."""
+    made: dict[str, Any] = {}  # set last, since a template may name a column that we replace
+    if getattr(cfg, "completion_template", "") and cfg.mode != "sample":
+        made["completion"] = fill(cfg.completion_template, row, "completion_template")
+        row.filled.clear()
+    if cfg.prompt_template:
+        made["prompt"] = fill(cfg.prompt_template, row)
+    # Rows that are only to be answered need not have an answer.
+    is_there = row.has(column_name(cfg.answer_column.split(".")[0]))
+    if cfg.answer_column and (is_there or cfg.mode != "sample"):
+        row.put(answer=look_up(row, cfg.answer_column, "answer_column"))
+        if not row.first("answer") and cfg.mode != "sample":
+            raise row.error(f"answer_column: {cfg.answer_column} is empty")
+    if as_letter:
+        row.put(answer=LETTERS[int(row[row.take(*ANSWER_COLUMNS)])])
+    row.put(**made)
+
+
+# --------------------------------------------------------------------------------------------------
+# The columns that nothing has read
+
+# A reply that was written with one of these in view makes no sense without it.
+PART_OF_THE_QUESTION = "context contexts input passage choices options".split()
+PART_OF_THE_LOSS = "weight loss_mask".split()
+MEDIA_COLUMNS = "image images video videos audio audios".split()
+MEDIA_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|wav|flac)\b['\"\]} ]*$", re.I)
+
+
+def unread_fault(cfg: Any, row: Row, name: str) -> str:
+    """Why leaving this column out would teach the wrong thing. "" if it would not."""
+    if name in MEDIA_COLUMNS or MEDIA_FILE.search(str(row[name])):
+        return f"the model reads only text, so it would not see the column {name}. To do without"
+    if name in PART_OF_THE_LOSS:
+        return f"the column {name} has no effect in this script. To do without"
+    if name in PART_OF_THE_QUESTION and not cfg.prompt_template:
+        question = row.first(*QUESTION_COLUMNS[1:]) or "prompt"
+        return (
+            f"the model would not see the column {name}. To show it, set "
+            f'prompt_template="{{{name}}}\\n\\n{{{question}}}". To do without'
+        )
+    return ""

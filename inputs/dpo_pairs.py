@@ -3,14 +3,17 @@
 a pair        prompt, chosen, rejected, and perhaps weight
 responses     prompt, responses, and perhaps scores: a pool to make pairs from
 a prompt      prompt alone: the model samples the pool
+
+kto.py also reads a fourth: a prompt, a completion, and a label that says if it is good.
 """
 
-import functools
+import copy
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
+
+from plainloop.inputs.cache import PLACE, Table
 from plainloop.inputs.chat_formats import as_messages, text_or_messages
 from plainloop.inputs.column_layouts import (
     DIALOGUE_COLUMNS,
@@ -18,20 +21,24 @@ from plainloop.inputs.column_layouts import (
     SYSTEM_COLUMNS,
     find_prompt,
     prompt_row,
+    put_prompt,
     template_columns,
     with_system,
 )
-from plainloop.inputs.encoding import Dropped, Encoder, show_first_row
-from plainloop.inputs.reply_spans import shared_length
-from plainloop.inputs.row import Row
-from plainloop.models.tokenizer import Messages, Tokenizer, split_reasoning
-from plainloop.plumbing.messages import warn
+from plainloop.inputs.conversations import shared_length
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.row import Dropped, Row
+from plainloop.models.tokenizer import Messages, Tokenizer
 
 OPENAI = {"chosen": "preferred_output", "rejected": "non_preferred_output"}
 SWIFT = ("rejected_response", "rejected_messages")
 # hh-rlhf's rows are two whole transcripts: "\n\nHuman: ...\n\nAssistant: ...".
 HUMAN = "\n\nHuman:"
 ASSISTANT = "\n\nAssistant:"
+SCORE_COLUMNS = ("scores", "rewards", "score", "reward")
+REPLY_COLUMNS = ("completion", "response", "output")
+GOOD = ("true", "1", "yes", "good")
+BAD = ("false", "0", "no", "bad")
 
 
 def preference_row(row: Row) -> Row:
@@ -40,12 +47,55 @@ def preference_row(row: Row) -> Row:
         return pair_row(row)
     if row.first("weight"):
         raise row.error("weight belongs to a pair, but this row has no chosen and rejected")
+    if isinstance(row.text_or_list(row.first("output")), list) and "answer" not in row.used:
+        raise row.error(
+            "output is a list. If it is a better and a worse reply, save them as chosen and "
+            "rejected. If it lists right answers, set answer_column=output"
+        )
     read_responses(row)
     return prompt_row(row)
 
 
+def labelled_row(row: Row) -> Row:
+    """The same, or else give the row its `prompt`, its `completion` and `is_good`."""
+    label = next(filter(row.has, ["label", "kto_tag"]), "")
+    if not label or is_pair(row) or "answer" in row.used:
+        if row.first("completion", "response") and not row.has(*SCORE_COLUMNS, "answer"):
+            raise row.error("label is missing: it must say whether the reply is good or bad")
+        return preference_row(row)
+    verdict = str(row[label]).strip().lower().removesuffix(".0")
+    if verdict not in GOOD + BAD:
+        raise row.error(
+            f"{label} is {row[label]!r:.40}, which is neither good ({', '.join(GOOD)}) "
+            f"nor bad ({', '.join(BAD)})"
+        )
+    row.used.add(label)
+    put_prompt(row, find_prompt(row))
+    if not row.has(*REPLY_COLUMNS):
+        raise row.error(f"there is a {label}, but no {' or '.join(REPLY_COLUMNS)} for it to judge")
+    row.put(completion=text_or_messages(row, row.first(*REPLY_COLUMNS)), is_good=verdict in GOOD)
+    return row
+
+
+def unpaired(rows: Table) -> Table:
+    """Each pair as a good row and a bad row. Other rows stay as they are."""
+    if not rows or len(rows[0].replies) == 1:
+        return rows
+
+    def read(place: int) -> Row:
+        pair, side = divmod(place, 2)
+        row = copy.copy(rows[pair])
+        row.replies = [row.replies[side]]
+        row["is_good"] = side == 0
+        return row
+
+    index = rows.index.repeat(2, axis=0)
+    index[:, PLACE] = np.arange(len(index))
+    return Table(read, index)
+
+
 def is_pair(row: Row) -> bool:
-    return not row.keys().isdisjoint([*OPENAI, *OPENAI.values(), *SWIFT])
+    return row.has(*OPENAI, *OPENAI.values(), *SWIFT)
 
 
 def pair_row(row: Row) -> Row:
@@ -59,7 +109,7 @@ def pair_row(row: Row) -> Row:
     prompt = find_prompt(row) or text_or_messages(row, "input")
     # An empty prompt cell is a gap in the data. Only a file with no such column means "look in
     # the replies".
-    is_implicit = not prompt and row.keys().isdisjoint(QUESTION_COLUMNS)
+    is_implicit = not prompt and not row.has(*QUESTION_COLUMNS)
     is_transcript = isinstance(chosen, str) and chosen.startswith(HUMAN)
 
     if isinstance(chosen, list) and isinstance(rejected, list):
@@ -70,7 +120,8 @@ def pair_row(row: Row) -> Row:
         prompt = implicit_prompt(chosen, rejected)
         chosen = chosen.removeprefix(prompt)
         rejected = rejected.removeprefix(prompt)
-        row.put(guessed_prompt=bool(prompt) and not prompt.endswith(ASSISTANT))
+        if prompt and not prompt.endswith(ASSISTANT):
+            row.notes.append("with no prompt column, so the start that both share is the prompt")
     if is_transcript:
         row.take(*SYSTEM_COLUMNS)  # a transcript stays text, and the encoder puts this before it
     else:
@@ -79,7 +130,9 @@ def pair_row(row: Row) -> Row:
 
     row.used.update(("chosen_ids", "rejected_ids"))
     template_columns(row)
-    if row.take("weight"):
+    if not row.take("weight"):
+        row.put(weight=None)
+    else:
         row["weight"] = row.number("weight", row["weight"])
         if row["weight"] < 0:
             raise row.error(f"weight must not be negative, but is {row['weight']}")
@@ -132,11 +185,11 @@ def implicit_prompt(chosen: str, rejected: str) -> str:
 
 def read_responses(row: Row) -> None:
     """Set `responses` and `scores`, from two lists or from one response with its score."""
-    scored_by = row.first("scores", "rewards", "score", "reward")
+    scored_by = row.first(*SCORE_COLUMNS)
     if column := row.take("responses", "completions"):
         texts = row.decoded(column)
         scores = row.decoded(scored_by)
-    elif "response" in row or (scored_by and "completion" in row):
+    elif row.has("response") or (scored_by and "completion" in row):
         column = "response" if "response" in row else "completion"
         texts = [row[column] or ""]
         scores = [row.get(scored_by)]
@@ -169,64 +222,19 @@ def refuse_mixed_forms(rows: Sequence[Row]) -> None:
 # Token ids
 
 
-@dataclass
-class Pair:
-    row: Row
-    prompt: list[int]
-    chosen: list[int]
-    rejected: list[int]
-    weight: float = 1.0
-
-
-def encode_pairs(encoder: Encoder, rows: Sequence[Row], split: str) -> list[Pair]:
-    """Pairs that cannot be learned from are dropped, and long replies are cut. Both are counted."""
-    if guessed := next((row for row in rows if row.get("guessed_prompt")), None):
-        start = as_messages(guessed["prompt"])[-1]["content"]
-        warn(f"{guessed.where}: no prompt column, so the shared start is used: {start!r:.60}")
-    pairs = encoder.each(rows, f"{split} pairs", functools.partial(encode_pair, encoder))
-    if split == "training" and pairs:
-        first = pairs[0]
-        chosen = encoder.with_reply(first.prompt, first.chosen)
-        show_first_row(
-            first.row, f"{chosen}\nis chosen over\n{encoder.with_reply([], first.rejected)}"
-        )
-    return pairs
-
-
-def encode_pair(encoder: Encoder, row: Row) -> Pair:
+def encode_pair(encoder: Encoder, row: Row) -> None:
+    """The row's `replies` become the chosen and the rejected one."""
     if row["chosen"] == row["rejected"]:
         raise Dropped("chosen equals rejected")
-    if not row["prompt"]:
-        raise Dropped("there is no prompt")
-    prompt = encoder.prompt(row)
-    chosen = sampled_ids(encoder.tokenizer, row, "chosen")
-    rejected = sampled_ids(encoder.tokenizer, row, "rejected")
-    if not (chosen and rejected):
-        chosen = encode_side(encoder, row, row["chosen"])
-        rejected = encode_side(encoder, row, row["rejected"])
-        # A token may lie across the join, as when a prompt ends in a space. So the replies start
-        # where the ids part ways. The first token is always prompt: nothing predicts it.
-        shared = max(min(shared_length(prompt, chosen), shared_length(prompt, rejected)), 1)
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-
-    room = encoder.limit - len(prompt)
-    if room < 1:
-        raise Dropped(f"the prompt alone fills {encoder.bound}")
-    if not chosen or not rejected or chosen[:room] == rejected[:room]:
+    sampled = [sampled_ids(encoder.tokenizer, row, side) for side in ("chosen", "rejected")]
+    if all(sampled) and row["prompt"]:
+        encoder.prompt(row)
+        row.replies = sampled
+        encoder.cut(row)
+    else:
+        encoder.finished(row, [row["chosen"], row["rejected"]])
+    if not all(row.replies) or row.replies[0] == row.replies[1]:
         raise Dropped(f"the replies do not differ within {encoder.bound}")
-    if max(len(chosen), len(rejected)) > room:
-        encoder.events.add(f"cut to {encoder.bound}")
-    weight = row["weight"] if row.first("weight") else 1.0
-    return Pair(row, prompt, chosen[:room], rejected[:room], weight)
-
-
-def encode_side(encoder: Encoder, row: Row, reply: Any) -> list[int]:
-    """The ids of the prompt followed by one of its two replies."""
-    last = as_messages(reply)[-1]
-    if not (last["content"].strip() or last.get("tool_calls") or split_reasoning(last)[0]):
-        raise Dropped("a reply is empty")
-    text, _ = encoder.dialogue(row, reply, find=False)
-    return encoder.tokenizer.encode_formatted(text, encoder.prepared(row))
 
 
 def sampled_ids(tokenizer: Tokenizer, row: Row, side: str) -> list[int]:

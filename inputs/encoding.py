@@ -1,194 +1,222 @@
-"""From rows to token ids, with a count of whatever is lost on the way.
+"""From a row to its token ids, with nothing lost on the way in silence.
 
-Text can go missing in two places: a column that nothing reads, and a message that the chat template
-skips. Neither raises an error, and the run would look healthy. So we name both, and show the first
-row as the model will read it.
+A chat template skips what it has no place for, such as a tool call. That raises no error, and the
+run would look healthy. So we look for each part of a row in its rendering, and show the first row
+as the model will read it.
 """
 
 import itertools
 import json
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from plainloop.inputs.chat_formats import as_messages, said
-from plainloop.inputs.column_layouts import system_text, template_columns
-from plainloop.inputs.reply_spans import Span, opens_thinking, render_finished, reply_spans
-from plainloop.inputs.row import Row
+from plainloop.inputs.chat_formats import as_messages, text_or_messages
+from plainloop.inputs.column_layouts import fill, system_text, template_columns
+from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
+from plainloop.inputs.row import Dropped, Row
+from plainloop.models.loading import load_tokenizer
 from plainloop.models.tokenizer import (
     Arguments,
     Messages,
-    Tokenizer,
+    said,
     split_reasoning,
     split_reply_start,
 )
-from plainloop.plumbing.messages import UserError, progress, say, warn
+from plainloop.plumbing.messages import say
+from plainloop.plumbing.plugins import load_task
 
-T = TypeVar("T")
-
-MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 SHOWN = 400  # characters from each end of a long stretch of the first row
 
 
-class Dropped(Exception):
-    """This row cannot be used, and the others can. The message says why."""
-
-
 class Encoder:
-    def __init__(self, cfg: Any, tokenizer: Tokenizer) -> None:
+    """The config's task and tokenizer. Its methods raise ValueError for a row that is at fault."""
+
+    def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
-        self.tokenizer = tokenizer
-        self.events: set[str] = set()  # what has happened to the row in hand
+        # A task is a module that supplies rows and rewards. It is None if the user's files do.
+        self.task = load_task(cfg.task, cfg.task_args)
+        self.tokenizer = tokenizer = load_tokenizer(cfg, self.task)
         # The most tokens in a row that is trained on, and how to name that limit.
-        self.limit = min(getattr(cfg, "max_length", tokenizer.context), tokenizer.context)
+        self.limit = min(getattr(cfg, "max_length", None) or tokenizer.context, tokenizer.context)
         self.context = f"the model's context of {tokenizer.context}"
         self.bound = self.context if self.limit == tokenizer.context else f"max_length={self.limit}"
 
-    def each(self, rows: Sequence[Row], noun: str, encode: Callable[[Row], T]) -> list[T]:
-        """Encode the rows. 5,000 that have suffered alike make one warning, and not 5,000."""
-        kept = []
-        rows_of = defaultdict(list)
-        for row in progress(rows, f"encoding {noun}"):
-            self.events = set()
-            try:
-                kept.append(encode(row))
-            except Dropped as why:
-                self.events.add(f"dropped: {why}")
-            except ValueError as error:  # from the chat template
-                raise row.error(str(error)) from None
-            for event in sorted(self.events):
-                rows_of[event].append(row.where)
-
-        lines = [f"{len(at)} {event} (the first at {at[0]})" for event, at in rows_of.items()]
-        if rows and not kept:
-            raise UserError(f"none of the {len(rows)} {noun} is usable: {'; '.join(lines)}")
-        for line in lines:
-            warn(f"of {len(rows)} {noun}, {line}")
-        return kept
-
     def prepared(self, row: Row) -> str | Messages:
         """The prompt with its system text: as messages, if it is to go through the template."""
-        system = system_text(row) or self.cfg.system_prompt
-        return self.tokenizer.prepare(row["prompt"], system, self.cfg.chat)
+        tokenizer = self.tokenizer
+        prompt = row["prompt"]
+        if isinstance(prompt, list) and self.cfg.chat != "true":
+            first = prompt[0]["content"]
+            if len(prompt) == 1 and tokenizer.header in first and tokenizer.is_formatted(first):
+                advice = "set prompt_template={prompt.0.content} to use it as it is, or chat=true"
+                row.faults.append(f"the one message is already formatted: {advice}")
+        if row.filled and isinstance(prompt, str):  # a template's markers count, but no column's
+            columns = Row(tokenizer.as_text(row.filled), row.where)
+            prompt = fill(self.cfg.prompt_template, columns)
+        return tokenizer.prepare(prompt, system_text(row) or self.cfg.system_prompt, self.cfg.chat)
 
     def arguments(self, row: Row) -> Arguments:
         """What the chat template gets beside the messages. The row's own arguments win."""
-        columns = template_columns(row)
+        columns = self.tokenizer.as_text(template_columns(row))
         own = columns.pop("chat_template_kwargs", {})
         # Parquet fills in a null for an argument that only other rows have.
         own = {name: value for name, value in own.items() if value is not None}
         arguments = self.cfg.chat_template_kwargs | own | columns
         # transformers would act on these itself, and a row must not bring a template of its own.
         for name in arguments.keys() & {"chat_template", "continue_final_message"}:
-            raise row.error(f"chat_template_kwargs cannot set {name}")
+            raise ValueError(f"chat_template_kwargs cannot set {name}")
         return arguments
 
-    def prompt(self, row: Row, room: int = 0) -> list[int]:
-        """The ids to sample from. A prompt is never cut: its end says whose turn it is."""
+    def prompt(self, row: Row) -> None:
+        """Set the row's `prompt_ids`. A prompt is never cut: its end says whose turn it is."""
         prompt = self.prepared(row)
-        text = self.tokenizer.prompt_text(prompt, self.arguments(row))
-        self.note_losses(row, prompt, text)
-        row.thinking = opens_thinking(text)
-        ids = self.tokenizer.encode_formatted(text, prompt)
-        if room and len(ids) + room > self.tokenizer.context:
+        arguments = self.arguments(row)
+        row.prompt_ids = self.tokenizer.prompt_ids(prompt, arguments)
+        text = self.tokenizer.prompt_text(prompt, arguments)
+        self.check_rendering(row, untaught(prompt), arguments, text)
+        self.note_thinking(row, text)
+
+    def note_thinking(self, row: Row, prompt_text: str) -> None:
+        """Tell the built-in rewards how this model marks a thought, and if one is open already."""
+        row.thought_tags = self.tokenizer.thought_tags
+        row.thinking = prompt_text.rstrip().endswith(row.thought_tags[0])
+
+    def problem(self, row: Row) -> None:
+        """The same for a row to sample a reply to, which must leave room for one."""
+        self.prompt(row)
+        room = self.cfg.max_new_tokens
+        if len(row.prompt_ids) + room > self.tokenizer.context:
             raise Dropped(f"the prompt and max_new_tokens={room} do not fit in {self.context}")
-        return ids
 
-    def dialogue(
-        self, row: Row, reply: str | Messages, find: bool = True
-    ) -> tuple[str, list[Span]]:
-        """The prompt and a finished reply as one text, and if we are to `find` them, its replies.
-
-        Encoded apart, the two could split into other tokens where they meet.
-        """
+    def with_reply(
+        self, row: Row, reply: str | Messages, teaches_prompt: bool = False
+    ) -> tuple[list[int], list[bool]]:
+        """The ids of the prompt and a finished reply, and which of them are taught."""
         tokenizer = self.tokenizer
         prompt = self.prepared(row)
-        if isinstance(prompt, str) and not (find and isinstance(reply, list)):
-            reply = "".join(message["content"] for message in as_messages(reply))
-            end = tokenizer.end_after(prompt)
-            text = prompt + reply.removesuffix(tokenizer.eos).removesuffix(end) + end
-            self.note_losses(row, prompt, text)
-            return text, [(len(prompt), len(text))]
+        arguments = self.arguments(row)
+        turns = as_messages(reply, "assistant")
+        if isinstance(prompt, str) and not any("tool_calls" in turn for turn in turns):
+            words = tokenizer.unended("".join(turn["content"] for turn in turns))
+            self.check_rendering(row, prompt, arguments, prompt)
+            return tokenizer.tokenize([prompt, words + tokenizer.end_after(prompt)])
 
-        messages = as_messages(prompt)
+        messages = as_messages(prompt if teaches_prompt else untaught(prompt))
+        start = ""
         if isinstance(reply, str):
             messages, start = split_reply_start(messages)
-            reply = reply.removesuffix(tokenizer.eos).removesuffix(tokenizer.turn_end)
-            reply = [said("assistant", start + reply)]  # the template adds the end token
-        messages = messages + reply
-        if find:
-            text, spans = reply_spans(tokenizer, messages, self.arguments(row))
-        else:
-            text, spans = render_finished(tokenizer, messages, self.arguments(row)), []
-        self.note_losses(row, messages, text)
-        return text, spans
+            turns = [said("assistant", tokenizer.unended(reply))]  # the template ends it
+        turns = tokenizer.as_text(turns)
+        turns[0]["content"] = start + turns[0]["content"]
+        pieces = read_and_taught(tokenizer, messages + turns, arguments)
+        self.check_rendering(row, messages + turns, arguments, "".join(pieces))
+        return tokenizer.tokenize(pieces, is_whole=bool(tokenizer.template))
 
-    def note_losses(self, row: Row, dialogue: str | Messages, text: str) -> None:
-        """Note what `text`, the rendering of `dialogue`, leaves out."""
-        arguments = self.arguments(row)
-        if isinstance(dialogue, str):
-            self.events |= {f"with {name} unused: the prompt is plain text" for name in arguments}
-            if self.tokenizer.template and self.cfg.chat == "auto":
-                self.events.add("taken as already formatted, so the chat template is not applied")
+    def finished(self, row: Row, replies: Sequence[str | Messages]) -> None:
+        """Set the row's `prompt_ids` and its `replies`: one, or a pair. A long reply is cut."""
+        if not row["prompt"]:
+            raise Dropped("there is no prompt")
+        for reply in replies:
+            last = as_messages(reply)[-1]
+            if not (last["content"].strip() or last.get("tool_calls") or split_reasoning(last)[0]):
+                raise Dropped("a reply is empty")
+        self.prompt(row)
+        wholes = [self.with_reply(row, reply)[0] for reply in replies]
+        # A token may lie across the join, as when a prompt ends in a space. So the replies start
+        # where the ids part ways. The first token is always prompt: nothing predicts it.
+        shared = max(min(shared_length(row.prompt_ids, ids) for ids in wholes), 1)
+        row.prompt_ids = wholes[0][:shared]
+        row.replies = [ids[shared:] for ids in wholes]
+        self.cut(row)
+
+    def cut(self, row: Row) -> None:
+        """A cut reply gets no end token: the model must not learn to stop in mid-sentence."""
+        room = self.limit - len(row.prompt_ids)
+        if room < 1:
+            raise Dropped(f"the prompt alone fills {self.bound}")
+        if max(map(len, row.replies)) > room:
+            row.notes.append(f"cut to {self.bound}")
+        row.replies = [ids[:room] for ids in row.replies]
+
+    def gold(self, row: Row) -> list[int]:
+        """The row's own `completion`, as the model would have had to write it after the prompt."""
+        first = as_messages(text_or_messages(row, "completion"), "assistant")[0]
+        is_plain = first.keys() == {"role", "content"}
+        ids, taught = self.with_reply(row, first["content"] if is_plain else [first])
+        start = len(row.prompt_ids)
+        if ids[:start] == row.prompt_ids:
+            return list(itertools.compress(ids[start:], taught[start:]))
+        # A token lies across the join, and the model would have had to begin a new one.
+        tokenizer = self.tokenizer
+        end = tokenizer.end_after(tokenizer.decode(row.prompt_ids, keep_special=True))
+        words = tokenizer.unended(first["content"])
+        if row.thinking:
+            words = words.lstrip().removeprefix(row.thought_tags[0]).lstrip("\n")
+        return tokenizer.encode(tokenizer.as_text(words, is_reply=True) + end)
+
+    def check_rendering(
+        self, row: Row, dialogue: str | Messages, arguments: Arguments, text: str
+    ) -> None:
+        """Refuse a row of which `text`, the rendering of `dialogue`, leaves something out."""
+        tokenizer = self.tokenizer
+        is_plain = isinstance(dialogue, str)
+        if is_plain and tokenizer.template and self.cfg.chat == "auto":
+            row.notes.append("taken as already formatted, so the chat template is not applied")
+        for name in sorted(arguments.keys() - {"tools"}):
+            if is_plain or name not in tokenizer.template:
+                row.notes.append(f"with the argument {name}, which the chat template does not read")
+
+        # Every template spells calls and schemas in its own way, but all keep their names.
+        lost = {"tools": function_names(arguments.get("tools", []))}
+        for message in dialogue if isinstance(dialogue, list) else []:
+            thought, words = split_reasoning(message, tokenizer.thought_tags)
+            calls = function_names(message.get("tool_calls", []))
+            lost.setdefault("tool_calls", []).extend(calls)
+            lost.setdefault(f"message of the role {message['role']}", []).append(words)
+            if is_taught(message):
+                lost.setdefault("reasoning_content", []).append(thought)
+        for name, pieces in lost.items():
+            if not all(survives(piece, text) for piece in pieces):
+                advice = "" if " " in name else f", or do without: ignore_columns=[{name}]"
+                row.faults.append(
+                    f"the chat template leaves out its {name}. "
+                    f"Use a model whose template can write that{advice}"
+                )
+
+    def show(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
+        """Print the first training row with its replies, or with `otherwise` if it has none."""
+        if self.cfg.mode != "train":
             return
+        row = rows[0]
+        replies = [self.marked(ids, row.taught or [True] * len(ids)) for ids in row.replies]
+        text = self.marked(row.prompt_ids, [False] * len(row.prompt_ids))
+        text += "\nis chosen over\n".join(replies) or f"[[{otherwise}]]"
+        say(f"the first row ({row.where}) as the model reads it, with the trained part in [[ ]]:")
+        say("    " + text.replace("\n", "\n    "))
 
-        unknown = [
-            name for name in arguments.keys() - {"tools"} if name not in self.tokenizer.template
-        ]
-        lost = [f"the argument {name}" for name in unknown]
-        for message in dialogue:
-            thought, words = split_reasoning(message)
-            if message["role"] == "assistant" and not survives(thought, text):
-                lost.append("reasoning")
-            if not survives(words, text):
-                lost.append(f"a message of the role {message['role']}")
-            # Every template spells calls and schemas in its own way, but all keep their names.
-            if any(call["function"]["name"] not in text for call in message.get("tool_calls", [])):
-                lost.append("tool calls")
-        if any(tool["function"]["name"] not in text for tool in arguments.get("tools", [])):
-            lost.append("the tools")
-        self.events |= {f"with {what} left out by the chat template" for what in lost}
-
-    def marked(self, ids: Sequence[int], trained: Sequence[bool]) -> str:
+    def marked(self, ids: Sequence[int], trained: Sequence[int]) -> str:
         """The text of `ids`, special tokens and all, with each trained stretch in [[ ]]."""
         stretches = []
         for is_trained, places in itertools.groupby(range(len(ids)), trained.__getitem__):
-            text = self.tokenizer.decode([ids[t] for t in places], keep_special=True)
+            text = self.tokenizer.spell([ids[t] for t in places])
             if len(text) > 3 * SHOWN:
                 text = f"{text[:SHOWN]} [{len(text) - 2 * SHOWN} more characters] {text[-SHOWN:]}"
             stretches.append(f"[[{text}]]" if is_trained else text)
         return "".join(stretches)
 
-    def with_reply(self, prompt: list[int], reply: list[int]) -> str:
-        return self.marked(prompt + reply, [False] * len(prompt) + [True] * len(reply))
+
+def untaught(prompt: Any) -> Any:
+    """What a file calls the prompt is given, even the assistant's earlier turns in it."""
+    if isinstance(prompt, str):
+        return prompt
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+
+
+def function_names(entries: list[Any]) -> list[str]:
+    return [entry["function"]["name"] for entry in entries]
 
 
 def survives(piece: str, text: str) -> bool:
     """Templates may trim a message, and some write a tool's result as a JSON string."""
     piece = piece.strip()
     return piece in text or json.dumps(piece, ensure_ascii=False)[1:-1] in text
-
-
-def show_first_row(row: Row, text: str) -> None:
-    say(f"the first row ({row.where}) as the model reads it, with the trained part in [[ ]]:")
-    say("    " + text.replace("\n", "\n    "))
-
-
-def warn_of_unread_columns(cfg: Any, rows: Sequence[Row], also_read: Collection[str] = ()) -> None:
-    """Name the columns that neither the prompt, the answer nor anything else reads."""
-    unread: dict[str, Row] = {}  # with the first row that has each
-    for row in rows:
-        read = row.used.union(also_read, map(row.spelled.get, also_read))
-        for name in filter(row.first, row.keys() - read):
-            unread.setdefault(name, row)
-    if cfg.mode == "sample" or not unread:
-        return
-
-    for name in unread.keys() & MEDIA_COLUMNS:
-        where = unread.pop(name).where
-        warn(f"{where}: the model reads only text, so it will not see the column {name}")
-    if names := sorted(unread):
-        warn(
-            f"{unread[names[0]].where}: nothing reads the column {' or '.join(names)}. If the "
-            f'model should see one, name it in prompt_template, as in "{{{names[0]}}}"'
-        )

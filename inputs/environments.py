@@ -13,11 +13,13 @@ With tools, the template shows the model a JSON schema of each. The model answer
 
     <tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>
 
-and the result comes back in a turn of the role "tool". A call is only ever parsed as JSON and
-looked up among the tools; nothing that the model wrote is executed.
+or in whatever form its template has, and the result comes back in a turn of the role "tool". A call
+is only ever parsed, and looked up among the tools; nothing that the model wrote is executed.
 """
 
+import contextlib
 import copy
+import importlib
 import inspect
 import json
 import re
@@ -31,14 +33,14 @@ from typing import Any
 import numpy as np
 
 from plainloop.inputs.calls import as_text, call_all, wanted_by
-from plainloop.inputs.chat_formats import said
 from plainloop.inputs.column_layouts import find_prompt, prompt_row
+from plainloop.inputs.conversations import read_and_taught
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import TEXT_INPUTS, Rewards, all_succeed
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import load_rows
+from plainloop.inputs.splits import Data
 from plainloop.models.sampler import Completion
-from plainloop.models.tokenizer import MARK, Messages, split_reply_start
+from plainloop.models.tokenizer import MARK, Messages, said, split_reply_start
 from plainloop.plumbing.messages import UserError, require, say
 from plainloop.plumbing.plugins import blame, users_code
 
@@ -49,8 +51,9 @@ CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 class Environment:
     """The user's class. Each rollout gets an instance of its own."""
 
-    def __init__(self, cfg: Any, factory: Callable[[], Any]) -> None:
-        self.cfg = cfg
+    def __init__(self, encoder: Encoder, factory: Callable[[], Any]) -> None:
+        self.cfg = cfg = encoder.cfg
+        self.encoder = encoder
         self.factory = factory
         if cfg.inject_gold:
             raise UserError("inject_gold cannot be used with an environment: gold is a single turn")
@@ -63,13 +66,17 @@ class Environment:
         self.is_plain = step and (wanted_by(step, {"text": ""}) or "Args:" not in str(step.__doc__))
         self.tools = {} if self.is_plain else describe_tools(self.example)
         say(f"the environment's tools are: {', '.join(self.tools) or 'none'}")
+        self.parse_calls: Callable[[str], list[Any]] = lambda text: []
+        if self.tools and not hasattr(self.example, "parse_tool_calls"):
+            self.parse_calls = call_parser(encoder.tokenizer, list(self.tools.values()))
 
     def new_instance(self) -> Any:
         with users_code("making the environment, with no arguments, raised"):
             return self.factory()
 
-    def load(self, task: Any) -> tuple[list[Row], list[Row], Rewards]:
-        """(training rows, held-out rows, rewards). With no rows, `reset` makes up every problem."""
+    def load(self, encode: Callable[[Row], None]) -> tuple[Data, Rewards]:
+        """With no rows, `reset` makes up every problem."""
+        task = self.encoder.task
 
         def parse(row: Row) -> Row:
             row.used.update(wanted_by(self.example.reset, row))
@@ -77,7 +84,7 @@ class Environment:
             if not find_prompt(row):  # `reset` may give one
                 row["prompt"] = [said("user", "")]
             if self.tools:  # the template shows these to the model
-                row["tools"] = list(self.tools.values())
+                row.put(tools=list(self.tools.values()))
             return prompt_row(row)
 
         def whole(row: Row) -> str:  # rows with one prompt may still be different problems
@@ -86,25 +93,28 @@ class Environment:
         blank = SimpleNamespace(
             rows=lambda _: [{}] * self.cfg.eval_size, __file__="the environment"
         )
-        train, held_out = load_rows(
-            self.cfg, task if hasattr(task, "rows") else blank, parse, same=whole
-        )
+        made_with = [
+            self.encoder.tokenizer.identity,
+            self.tools,
+            inspect.signature(self.example.reset),
+        ]
+        source = task if hasattr(task, "rows") else blank
+        data = Data(self.cfg, source, parse, encode, made_with=made_with, same=whole)
 
         default = "" if hasattr(self.example, "get_reward") else "answer"
-        rewards = Rewards(self.cfg, task, train + held_out, [*TEXT_INPUTS, "environments"], default)
+        rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
         if not default and self.cfg.mode != "sample":
             rewards.add(type(self.example).__name__, own_rewards)
-        return train, held_out, rewards
+        return data, rewards
 
     def play(
         self,
-        encoder: Encoder,
         rows: Sequence[Row],
         rngs: Sequence[np.random.Generator],
         generate: Callable[..., list[Completion]],  # (prompts, generators, length cap)
     ) -> list[Any]:
         """A whole episode for each row. All sample their first turn together, then their second."""
-        episodes = list(map(partial(Episode, self, encoder), rows, rngs))
+        episodes = list(map(partial(Episode, self, self.encoder), rows, rngs))
         for episode, result in zip(episodes, call_all(e.reset for e in episodes), strict=True):
             episode.begin(result)
 
@@ -157,6 +167,37 @@ def describe_tools(instance: Any) -> dict[str, Any]:
     return schemas
 
 
+def call_parser(tokenizer: Any, tools: list[Any]) -> Callable[[str], list[Any]]:
+    """A function from a turn to its calls. It must read back a call that the template writes."""
+
+    def tagged_json(text: str) -> list[Any]:
+        # A call that the model only thought about is not made.
+        written = CALL.findall(text.rpartition(tokenizer.thought_tags[1])[2])
+        return call_all(partial(json.loads, one) for one in written)
+
+    def by_transformers(text: str) -> list[Any]:
+        parsed = tokenizer.hf.parse_response(text + tokenizer.turn_end, prefix=opened, tools=tools)
+        return [call["function"] for call in parsed.get("tool_calls") or []]
+
+    call = {"name": tools[0]["function"]["name"], "arguments": {"a": "b"}}
+    chat = [said("user", "Go."), said("assistant", "")]
+    chat[1]["tool_calls"] = [{"type": "function", "function": call}]
+    with contextlib.suppress(Exception):  # whatever the reason, the refusal below says what to do
+        opened = tokenizer.render(chat[:1], True, {"tools": tools})
+        written = tokenizer.unended(read_and_taught(tokenizer, chat, {"tools": tools})[1])
+        # If the template cannot write calls at all, each row will be refused for that.
+        if tagged_json(written) == [call] or call["name"] not in written:
+            return tagged_json
+        if not tokenizer.hf.response_template:  # TRL knows the forms of many families
+            importlib.import_module("trl.chat_template_utils").add_response_schema(tokenizer.hf)
+        if by_transformers(written) == [call]:
+            return by_transformers
+    raise UserError(
+        "environment: we cannot read tool calls in the form that this model's template writes. "
+        "Give the class a method parse_tool_calls(text), as in docs/environments.md"
+    )
+
+
 def as_call(parsed: Any) -> dict[str, Any]:
     """{"name": ..., "arguments": {...}}, with a "mistake" if the call cannot be made."""
     if isinstance(parsed, dict) and isinstance(parsed.get("name"), str):
@@ -171,10 +212,12 @@ def as_call(parsed: Any) -> dict[str, Any]:
 class Episode(Completion):
     """A Completion that grows. Its `text` is the whole exchange, and `last_turn` the answer."""
 
+    tool_calls: list[Any]
+
     def __init__(
         self, environment: Environment, encoder: Encoder, row: Row, rng: np.random.Generator
     ) -> None:
-        super().__init__(ids=[], logprobs=[], sampled=[], text="", finished=True)
+        super().__init__(ids=[], logprobs=[], sampled=[], text="", finished=True, tool_calls=[])
         self.environment = environment
         self.instance = environment.new_instance()
         self.tokenizer = encoder.tokenizer
@@ -213,13 +256,14 @@ class Episode(Completion):
 
     def begin(self, result: Any) -> None:
         """Make the prompt. What `reset` returned goes at the end of its last user message."""
-        observation = self.checked("reset", result) or ""
+        observation = self.tokenizer.as_text(self.checked("reset", result) or "")
         if isinstance(self.opening, str):
             self.opening += observation
         else:
             users = [message for message in self.opening if message["role"] == "user"]
             (users or self.opening)[-1]["content"] += observation
-        self.prompt = self.tokenizer.encode_formatted(self.rendered(self.opening), self.opening)
+        self.rendered(self.opening)  # so that a template's error names the row
+        self.prompt = self.tokenizer.prompt_ids(self.opening, self.arguments)
         if self.room() < 1:
             raise self.row.error(
                 f"with what the environment's reset returned, the prompt's {len(self.prompt)} "
@@ -243,13 +287,9 @@ class Episode(Completion):
         """What the latest turn asks of the environment."""
         if self.environment.is_plain:
             return [partial(self.instance.step, self.last_turn)]
-        if hasattr(self.instance, "parse_tool_calls"):
-            [parsed] = call_all([partial(self.instance.parse_tool_calls, self.last_turn)])
-            parsed = [parsed] if isinstance(parsed, BaseException) else parsed or []
-        else:  # a call that the model only thought about is not made
-            written = CALL.findall(self.last_turn.rpartition("</think>")[2])
-            parsed = call_all(partial(json.loads, text) for text in written)
-
+        parse = getattr(self.instance, "parse_tool_calls", self.environment.parse_calls)
+        [parsed] = call_all([partial(parse, self.last_turn)])
+        parsed = [parsed] if isinstance(parsed, BaseException) else parsed or []
         self.calls = list(map(as_call, parsed))
         if self.calls:
             self.messages[-1]["content"] = CALL.sub("", self.last_turn).strip()
@@ -279,7 +319,7 @@ class Episode(Completion):
             return False
 
         tokenizer = self.tokenizer
-        ids = tokenizer.encode(self.text_between(replies))
+        ids = tokenizer.encode(self.text_between(tokenizer.as_text(replies)))
         if self.ids[-1] not in tokenizer.eos_ids:  # the cap cut the turn: close it ourselves
             end = tokenizer.eos if isinstance(self.opening, str) else tokenizer.turn_end
             ids = tokenizer.encode(end) + ids
@@ -305,10 +345,10 @@ class Episode(Completion):
         stand_in = said("assistant", MARK)
         for n, call in enumerate(self.calls):  # some templates pair calls and results by an id
             replies[n]["tool_call_id"] = f"call{n:05d}"
-            function = {"name": call["name"], "arguments": {"mark": MARK}}
+            function = {"name": self.tokenizer.as_text(call["name"]), "arguments": {"mark": MARK}}
             entry = {"type": "function", "function": function, "id": f"call{n:05d}"}
             stand_in.setdefault("tool_calls", []).append(entry)
         opening, _ = split_reply_start(self.opening)
         text = self.rendered([*opening, stand_in, *replies]).partition(MARK)[2]
-        end = self.tokenizer.stop_pattern().search(text)
+        end = self.tokenizer.stops.search(text)
         return text[end.end() :] if end and self.tokenizer.template else text

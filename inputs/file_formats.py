@@ -1,6 +1,7 @@
 """From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, and Parquet.
 
-Text is read a bounded piece at a time, so a file that is past the limits is refused at once.
+A data set that is named as hub:NAME comes through the `datasets` package. Rows are handed on one
+by one. Text is read a bounded piece at a time, so a file past the limits is refused at once.
 """
 
 import csv
@@ -16,13 +17,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from plainloop.inputs.row import Row, column_name
-from plainloop.plumbing.folder import files_named
+from plainloop.plumbing.folder import files_named, hub_parts
 from plainloop.plumbing.messages import UserError, first_line, require, say, warn
 
 MAX_ROW = 4_000_000  # characters: about a million tokens
 MAX_DEPTH = 32
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters"
+# Text shrinks to about a quarter. Far beyond that, a small file could fill the disk with rows.
+MAX_UNPACKING = 200
+SMALL = 32 << 20  # bytes, below which that is not asked
+TOO_LONG = f"the row, as it is written, is longer than the limit of {MAX_ROW:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+ARROW_BATCH = 256  # rows
+CHAT_FIELDS = {"role", "from", "function", "parameters", "arguments"}
 
 
 def read_rows(
@@ -30,7 +36,8 @@ def read_rows(
     key: str = "data",  # the config key that named it, for messages
     columns: Collection[str] = (),  # more names by which to know a table's header
     lines_as: str = "prompt",  # the column that a line of plain text becomes
-) -> list[Row]:
+    ignored: Collection[str] = (),
+) -> Iterator[Row]:
     """The rows of a file, of a folder of shards, or of the files that a pattern matches."""
     paths = files_named(name)
     if not paths:
@@ -38,7 +45,6 @@ def read_rows(
     if len(paths) > 1:
         say(f"{key}: reading {len(paths)} files, from {paths[0]} to {paths[-1]}")
 
-    rows: list[Row] = []
     for path in paths:
         # A folder must hold one data set. Reading its test split as well would go unnoticed.
         if Path(name).is_dir() and kind_of_shard(path, name) != kind_of_shard(paths[0], name):
@@ -46,18 +52,59 @@ def read_rows(
                 f"{key}: {paths[0]} and {path} do not look like shards of one set. "
                 f"Name one file, or a pattern such as '{name}/train-*'"
             )
-        reader = Reader(path, columns, lines_as)
+        reader = Reader(path, columns, lines_as, ignored)
         try:
-            rows += map(reader.checked, reader.values())
+            yield from map(reader.checked, reader.values())
         except (EOFError, zlib.error, OSError, UnicodeError) as error:
             raise UserError(f"{path} is unreadable or cut short: {first_line(error)}") from None
         except RecursionError:
             raise UserError(f"{reader.where()}: {TOO_DEEP}") from None
         except (ValueError, csv.Error) as error:
             raise UserError(f"{reader.where()}: {error}") from None
-    if not rows:
-        raise UserError(f"{key}: {name} has no rows")
-    return rows
+
+
+def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) -> Iterator[Row]:
+    """hub:NAME[:CONFIG][:SPLIT], where NAME is a data set on the hub, or a folder that is one."""
+    datasets = require("datasets", "datasets", f"{key}={name}")
+    source, *parts = hub_parts(name)
+    options = {"revision": revision} if revision else {}
+    try:
+        has_config = parts and parts[0] in datasets.get_dataset_config_names(source, **options)
+        config = parts.pop(0) if has_config or len(parts) > 1 else None
+        split = ":".join(parts) or ("train" if key == "data" else "test")
+        found = datasets.load_dataset(source, config, split=split, **options)
+    except Exception as error:
+        raise UserError(f"{key}: {name} did not load: {first_line(error)}") from error
+    for number, values in enumerate(dataset_rows(found), start=1):
+        yield Row(values, f"{name}, row {number}", ignored)
+
+
+def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    return arrow_rows(dataset.with_format("arrow").iter(ARROW_BATCH))
+
+
+def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        kinds = {column.name: column.type for column in batch.schema}
+        for values in batch.to_pylist():
+            yield {name: as_saved(values[name], kinds[name]) for name in kinds}
+
+
+def as_saved(value: Any, kind: Any, is_chat: bool = False) -> Any:
+    """An Arrow value of the type `kind`, as it was before it went into the table.
+
+    A column has one type, so each tool call gets the arguments of all the others, filled with
+    nulls. `datasets` avoids that by storing each as JSON text.
+    """
+    if value is not None and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [as_saved(item, kind.value_type, is_chat) for item in value]
+    if isinstance(value, dict):
+        is_chat = is_chat or not CHAT_FIELDS.isdisjoint(value)
+        fields = [field for field in kind if not is_chat or value[field.name] is not None]
+        return {field.name: as_saved(value[field.name], field.type, is_chat) for field in fields}
+    return value
 
 
 def kind_of_shard(path: Path, folder: str | Path) -> tuple[str, set[str]]:
@@ -101,11 +148,21 @@ HEADER_NAMES = """
 """.split()
 
 
+def is_table(lines: list[str], delimiter: str) -> bool:
+    """Do most of the lines after the first have as many cells as it has, and more than one?"""
+    cells = csv.reader([line[:10_000] for line in lines], delimiter=delimiter)
+    header, *rest = [len(row) for row in cells if row]
+    return header > 1 and 2 * rest.count(header) > len(rest)
+
+
 class Reader:
     """Reads one file, and knows where it is. A ValueError is about the row at that place."""
 
-    def __init__(self, path: Path, columns: Collection[str], lines_as: str) -> None:
+    def __init__(
+        self, path: Path, columns: Collection[str], lines_as: str, ignored: Collection[str]
+    ) -> None:
         self.path = path
+        self.ignored = ignored
         self.known = {*HEADER_NAMES, *map(column_name, columns)}
         self.lines_as = lines_as
         self.unit = "line"
@@ -120,7 +177,7 @@ class Reader:
             raise ValueError(f'expected an object such as {{"prompt": "..."}}, not {value!r:.40}')
         if size_of(value) > MAX_ROW:
             raise ValueError(TOO_LONG)
-        row = Row(value, self.where())
+        row = Row(value, self.where(), self.ignored)
         row.from_table = self.is_table
         return row
 
@@ -136,15 +193,21 @@ class Reader:
             raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
             # A bad byte is kept as a surrogate for now, and refused once we know its line.
             encoding = json.detect_encoding(raw.peek(4)[:4])
-            yield from self.text_rows(io.TextIOWrapper(raw, encoding, errors="surrogateescape"))
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            for value in self.text_rows(text):
+                if raw.tell() > max(SMALL, MAX_UNPACKING * file.tell()):
+                    raise ValueError(
+                        f"the file unpacks to more than the limit of {MAX_UNPACKING} times its "
+                        "size. If that is right, unpack it yourself"
+                    )
+                yield value
 
     def parquet_rows(self) -> Iterator[Any]:
         self.unit = "row"
         parquet = require("pyarrow.parquet", "parquet", str(self.path))
-        for batch in parquet.ParquetFile(self.path).iter_batches(256):
-            for values in batch.to_pylist():
-                yield values
-                self.number += 1
+        for values in arrow_rows(parquet.ParquetFile(self.path).iter_batches(ARROW_BATCH)):
+            yield values
+            self.number += 1
 
     def text_rows(self, file: IO[str]) -> Iterable[Any]:
         name = self.path.name.lower()
@@ -160,12 +223,8 @@ class Reader:
         title, delimiter = self.find_header(top)
         # A .txt is most often a list of prompts, but Excel also gives that name to its tables.
         if ".txt" in name and not is_named_table:
-            if not delimiter or ("".join(title).strip() and delimiter != "\t"):
-                if delimiter:
-                    warn(
-                        f"{self.path} is read as plain text, a row for each line. "
-                        f"If line {len(title) + 1} is the header of a table, rename it to .csv"
-                    )
+            is_titled = "".join(title).strip() and delimiter != "\t"
+            if not delimiter or (is_titled and not is_table(top[len(title) :], delimiter)):
                 return self.line_rows(file)
         if not delimiter:
             wanted = ", ".join(sorted(self.known))
@@ -206,6 +265,8 @@ class Reader:
                     raise ValueError(
                         TOO_LONG if reached - at > MAX_ROW else f"not JSON: {error.msg}"
                     ) from None
+                if end - at > MAX_ROW:
+                    raise ValueError(TOO_LONG)
                 yield value
             self.number += window.count("\n", at, end)
             at = end

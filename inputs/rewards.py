@@ -9,7 +9,6 @@ import functools
 import importlib
 import inspect
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +20,7 @@ from plainloop.inputs.chat_formats import as_messages
 from plainloop.inputs.column_layouts import verls_answer
 from plainloop.inputs.row import Row
 from plainloop.models.sampler import Completion
-from plainloop.plumbing.messages import UserError, nearest
+from plainloop.plumbing.messages import UserError, nearest, say
 from plainloop.plumbing.plugins import blame, load_function
 
 Function = Callable[..., Any]
@@ -32,6 +31,7 @@ answers = importlib.import_module("plainloop.tasks.answers")
 
 TEXT_INPUTS = "completions completion_ids texts finished tool_calls".split()
 SHARED_INPUTS = "prompts rows trainer_state log_metric log_extra".split()
+GOLDS_CHECKED = 1000  # about this many, evenly spaced, stand for a large file's
 LARGEST_REWARD = 1e18  # its square must still fit in a float32
 
 
@@ -45,11 +45,13 @@ class Rewards:
         self,
         cfg: Any,
         task: Any,
-        rows: Sequence[Row],
+        data: Any,
         inputs: Sequence[str] = TEXT_INPUTS,
         default: str = "answer",
+        scores: Callable[[Row], bool] = bool,  # is this a row that needs scoring?
     ) -> None:
         self.cfg = cfg
+        rows = list(filter(scores, data.examples))
         # {the name that a reward may ask for: our column}. testCases is offered as well as lower.
         self.columns = {name: name for row in rows for name in row if name != "prompt"}
         for row in rows:
@@ -64,11 +66,11 @@ class Rewards:
         known = answers.BUILT_IN | dict(inspect.getmembers(task, inspect.isfunction))
         weights = cfg.rewards or getattr(task, "REWARDS", {default: 1.0} if default else {})
         for name, weight in weights.items():
-            function = find_function(name, known)
+            function = find_function(cfg, name, known)
             if "solution_str" in inspect.signature(function).parameters.keys() - self.offered:
                 function = from_verl(function, rows[0])
                 self.columns_read |= {"data_source", "extra_info"}
-            self.add(name.rpartition(":")[2], function, weight)
+            self.add(name.rpartition(":")[2].rpartition("/")[2], function, weight)
 
         functions = [function for function, _ in self.parts.values()]
         for label, (function, _) in self.parts.items():
@@ -80,11 +82,16 @@ class Rewards:
             for row in rows:
                 if not row.first("answer"):
                     raise row.error("the answer is empty")
-        answers.check_golds(rows, functions)
+        spaced = data.train[:: len(data.train) // GOLDS_CHECKED + 1]
+        answers.check_golds([*spaced, *data.held_out], functions, cfg.max_dropped)
 
-        known.setdefault("accuracy", answers.answer)
+        # Beside a reward of the user's own, our match would only log zeros that nobody asked for.
+        if answers.math_answer in functions:
+            known.setdefault("accuracy", answers.math_answer)
+        if task or any(function in answers.BUILT_IN.values() for function in functions):
+            known.setdefault("accuracy", answers.answer)
         for name in ["accuracy", *getattr(task, "MEASURES", ())]:
-            if not self.lacking(known[name]):
+            if name in known and not self.lacking(known[name]):
                 self.parts[name] = (known[name], None)
         for function, _ in self.parts.values():
             asked_for = inspect.signature(function).parameters
@@ -96,6 +103,7 @@ class Rewards:
         if label in self.parts:
             label += f"_{len(self.parts)}"
         self.parts[label] = (function, weight)
+        say(f"reward: {weight:g} x {name}")
 
     def lacking(self, function: Function) -> list[str]:
         """The arguments that the function needs, and that we cannot give it."""
@@ -157,9 +165,7 @@ class Rewards:
                 if name.lower() in offered:
                     offered.setdefault(name, offered[name.lower()])
             wanted = wanted_by(function, offered)
-            if (
-                function not in answers.BUILT_IN.values()
-            ):  # ours change nothing, and copying is slow
+            if function not in answers.BUILT_IN.values():  # ours change nothing; copying is slow
                 wanted = {name: private(name, value) for name, value in wanted.items()}
             return function(**wanted)
 
@@ -202,13 +208,15 @@ class Rewards:
         return row.error(message)
 
 
-def find_function(name: str, known: dict[str, Function]) -> Function:
+def find_function(cfg: Any, name: str, known: dict[str, Function]) -> Function:
     if name in known:
         return known[name]
     if ":" in name or name.endswith(".py"):
         return load_function(name, "rewards")
+    if "/" in name and hasattr(cfg, "chat"):  # a hub id or a folder, in a script that scores text
+        return importlib.import_module("plainloop.inputs.classifier").as_reward(cfg, name)
     raise UserError(
-        f"rewards: {name} is not built in, the task's, file.py:function or "
+        f"rewards: {name} is not built in, the task's, a classifier, file.py:function or "
         f"package.module:function{nearest(name, known)}"
     )
 
@@ -252,10 +260,11 @@ def checked(label: str, result: Any, rows: Sequence[Row]) -> list[float | None]:
         )
     numbers = []
     for row, value in zip(rows, map(as_python, values), strict=True):
-        is_number = hasattr(value, "__float__") and not abs(value) > LARGEST_REWARD
+        # NaN is refused too. Read as "not scored", it would spare that sample a penalty.
+        is_number = hasattr(value, "__float__") and abs(value) <= LARGEST_REWARD
         if value is not None and not is_number:
             raise row.error(f"{label} returned {value!r:.40}; it must be a finite number or None")
-        numbers.append(None if value is None or math.isnan(value) else float(value))
+        numbers.append(None if value is None else float(value))
     return numbers
 
 

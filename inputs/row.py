@@ -12,8 +12,10 @@ import json
 import math
 import re
 import tokenize
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from plainloop.models.tokenizer import Tokenizer
 from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.settings import as_float
 
@@ -29,40 +31,75 @@ def column_name(name: str) -> str:
     return "_".join(str(name).lower().split())
 
 
+class Dropped(Exception):
+    """This row cannot be learned from. The message says why, in words that other rows can share."""
+
+
 class Row(dict[str, Any]):
-    """A row's columns, under their lower-case names."""
+    """A row's columns, under their lower-case names. Once it is encoded, it has token ids too."""
 
+    prompt_ids: Sequence[int] = ()
+    replies: Sequence[list[int]] = ()  # the finished ones that it brings: none, one, or a pair
+    taught: Sequence[int] = ()  # for sft.py: 1 for each token of the reply that is learned
+
+    dropped = ""  # why it is left out, if it is
     from_table = False  # were the values cells of a CSV or TSV file?
-    thinking = False  # does the prompt, as the model reads it, end inside <think>?
+    thought_tags = Tokenizer.thought_tags  # how the model marks its reasoning
+    thinking = False  # does the prompt, as the model reads it, end inside such a thought?
+    given: dict[str, Any] = {}  # for mode=sample: the columns as the file has them
 
-    def __init__(self, values: dict[str, Any], where: str) -> None:
+    def __init__(self, values: dict[str, Any], where: str, ignored: Collection[str] = ()) -> None:
         self.where = where  # such as "mine.csv, line 7", for messages
+        self.ignored = list(map(column_name, ignored))  # they go to rewards, and nowhere else
         self.used: set[str] = set()  # the columns that went into the prompt, replies or answer
         self.spelled: dict[str, str] = {}  # {as written: our name}. A reward may ask for testCases
+        self.filled: dict[str, str] = {}  # what prompt_template took from each column
+        self.notes: list[str] = []  # what befell it, in words that other rows can share
+        self.faults: list[str] = []  # ways in which the model would not learn what it says
         for written, value in values.items():
             name = column_name(written)
             if name in self:
                 raise self.error(f"the column {name} appears twice")
-            self[name] = value
+            is_nan = isinstance(value, float) and math.isnan(value)  # how pandas says "empty"
+            self[name] = None if is_nan else value
             if written.strip() != name:
                 self.spelled[written.strip()] = name
+
+    def as_line(self) -> str:
+        """All of it on one line of JSON, for the cache."""
+        attributes = vars(self) | {"used": sorted(self.used)}
+        return json.dumps([self, attributes], default=str, separators=(",", ":")) + "\n"
+
+    @classmethod
+    def from_line(cls, line: str | bytes) -> "Row":
+        columns, attributes = json.loads(line)
+        row = cls(columns, "")
+        vars(row).update(attributes, used=set(attributes["used"]))
+        return row
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.where}: {message}")
 
+    def has(self, *names: str) -> bool:
+        """Is one of these columns here, even if it is empty?"""
+        return any(name in self and name not in self.ignored for name in names)
+
     def first(self, *names: str) -> str:
         """The first of these columns that has a value here, or ""."""
-        return next((name for name in names if self.get(name) not in (None, "", [])), "")
+        filled = (name for name in names if self.get(name) not in (None, "", []))
+        return next(filter(self.has, filled), "")
 
     def take(self, *names: str) -> str:
         """The same, and that column now counts as read."""
-        self.used.add(self.first(*names))
-        return self.first(*names)
+        name = self.first(*names)
+        self.used.add(name)
+        return name
 
     def put(self, **values: Any) -> None:
         """Set columns that are ours, and so count as read."""
         self.update(values)
         self.used.update(values)
+        self.ignored = [name for name in self.ignored if name not in values]
 
     def decoded(self, name: str) -> Any:
         """A column that is meant to be a list or a mapping, also if it was saved as text."""

@@ -6,55 +6,46 @@ text                       all of it is taught
 a task's demonstration     the pieces that the model writes are taught
 """
 
-import functools
 import json
 import random
-from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from plainloop.inputs import column_layouts as layouts
+from plainloop.inputs.cache import Table
 from plainloop.inputs.chat_formats import as_messages, text_or_messages
 from plainloop.inputs.dpo_pairs import is_pair, pair_row
-from plainloop.inputs.encoding import Dropped, Encoder, show_first_row, warn_of_unread_columns
-from plainloop.inputs.reply_spans import tokens_inside
-from plainloop.inputs.row import Row
-from plainloop.inputs.splits import has_new_rows, hold_out, load_rows
-from plainloop.models.tokenizer import Tokenizer
+from plainloop.inputs.encoding import Encoder, untaught
+from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.splits import Data, has_new_rows, hold_out, prompt_key
 
 # A worked solution teaches more than its bare answer, so it comes before the answer columns.
 REPLY_COLUMNS = ("completion", "response", "output", "solution")
+LABEL_COLUMNS = "labels category class intent sentiment summary".split()
 DEMONSTRATIONS = 8192  # how many are drawn from a task
 TEXT_OPENING = 16  # the most tokens of a text row that serve as a prompt to sample from
 
 
-@dataclass
-class Example:
-    row: Row
-    prompt: list[int]  # all that comes before the first taught token
-    rest: list[int]  # from there on
-    taught: list[bool]  # for each token of `rest`. A later turn of the user's is not
-
-
-def load_examples(cfg: Any, task: Any, tokenizer: Tokenizer) -> tuple[list[Example], list[Example]]:
-    """(training examples, held-out examples). Only mode=train gets any of the first kind."""
-    has_chats = tokenizer.template and hasattr(task, "rows")
+def load_examples(encoder: Encoder) -> Data:
+    cfg = encoder.cfg
+    task = encoder.task
+    has_chats = encoder.tokenizer.template and hasattr(task, "rows")
     if not cfg.data and hasattr(task, "demonstration") and not has_chats:
         task = demonstrations_as_rows(task, cfg.eval_size)
-    # A line of plain text is text to learn, unless the file is a new one for mode=sample to answer.
-    lines_as = "prompt" if cfg.mode == "sample" and has_new_rows(cfg) else "text"
-    train_rows, held_out_rows = load_rows(cfg, task, functools.partial(example_row, cfg), lines_as)
-    warn_of_unread_columns(cfg, train_rows + held_out_rows)
-
-    encoder = Encoder(cfg, tokenizer)
-    encode = functools.partial(encode_example, encoder)
-    train = []
-    if cfg.mode == "train":
-        train = encoder.each(train_rows, "training rows", encode)
-        first = train[0]
-        shown = encoder.with_reply(first.prompt, []) + encoder.marked(first.rest, first.taught)
-        show_first_row(first.row, shown)
-    return train, encoder.each(held_out_rows, "held-out rows", encode)
+    data = Data(
+        cfg,
+        task,
+        parse=partial(example_row, cfg),
+        encode=partial(encode_example, encoder),
+        ask=partial(encode_opening, encoder),
+        made_with=encoder.tokenizer.identity,
+        # A line of plain text is text to learn, unless mode=sample is given it to answer.
+        lines_as="prompt" if cfg.mode == "sample" and has_new_rows(cfg) else "text",
+    )
+    data.check_columns()
+    encoder.show(data.train)
+    return data
 
 
 def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
@@ -65,7 +56,7 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
         prompt, *pieces = task.demonstration(draw)
         values = {"prompt": prompt, "completion": "".join(pieces), "reply_pieces": pieces}
         rows.append(Row(values, task.__file__))
-    train, held_out = hold_out(rows, eval_size)
+    train, held_out = hold_out(Table.of(rows, prompt_key), eval_size)
     return SimpleNamespace(rows={"train": train, "eval": held_out}.get, __file__=task.__file__)
 
 
@@ -75,78 +66,90 @@ def example_row(cfg: Any, row: Row) -> Row:
         prompt = untaught(pair_row(row)["prompt"])
         reply = row["chosen"]
     elif not row.first(*layouts.QUESTION_COLUMNS) and row.take("text"):
-        if not isinstance(row["text"], str):
-            raise row.error("text must be text")
-        row.put(prompt=row["text"], completion="", taught_reply=None)
-        return row
+        return text_row(row)
     else:
-        prompt, reply = prompt_and_reply(cfg, row)
+        prompt, reply = conversation(cfg, row) or prompt_and_reply(cfg, row)
     layouts.put_prompt(row, prompt)
     row.put(taught_reply=reply, completion=as_messages(reply)[0]["content"])
     return row
 
 
-def prompt_and_reply(cfg: Any, row: Row) -> tuple[Any, Any]:
-    column = row.first(*layouts.QUESTION_COLUMNS)
-    dialogue = layouts.find_dialogue(row)
-    if column in layouts.DIALOGUE_COLUMNS and isinstance(dialogue, list) and not cfg.answer_column:
-        replies = [i for i, message in enumerate(dialogue) if message["role"] == "assistant"]
-        if replies and (replies[-1] == len(dialogue) - 1 or not row.first(*REPLY_COLUMNS)):
-            row["completion"] = dialogue[replies[-1] :]
-            layouts.refuse_labelled_replies(row)
-            return dialogue[: replies[-1]], row["completion"]
+def text_row(row: Row) -> Row:
+    if not isinstance(row["text"], str):
+        raise row.error("text must be text")
+    if label := row.first(*REPLY_COLUMNS, *layouts.ANSWER_COLUMNS, *LABEL_COLUMNS):
+        row.faults.append(
+            f'to teach {label} as the reply to text, set prompt_template="{{text}}" '
+            f"answer_column={label}. To teach the text itself, set ignore_columns=[{label}]"
+        )
+    row.put(prompt=row["text"], completion="", taught_reply=None)
+    return row
 
+
+def conversation(cfg: Any, row: Row) -> tuple[Any, Any] | None:
+    """A whole conversation, cut before its last reply. It wins over a question beside it."""
+    column = row.first(*layouts.DIALOGUE_COLUMNS)
+    if not column or cfg.prompt_template or cfg.completion_template or cfg.answer_column:
+        return None
+    dialogue = as_messages(layouts.find_dialogue(row, column))
+    replies = [i for i, message in enumerate(dialogue) if message["role"] == "assistant"]
+    rival = row.first(*REPLY_COLUMNS)
+    if not replies or (rival and replies[-1] < len(dialogue) - 1):
+        return None  # it is only what comes before the reply
+
+    question = row.take(*layouts.QUESTION_COLUMNS)
+    if rival and question != column and str(row[rival]).strip() != dialogue[-1]["content"].strip():
+        row.faults.append(
+            f"{column} and {rival} hold different replies. Leave one out, with "
+            f"ignore_columns=[{rival}] or ignore_columns=[{column}]"
+        )
+    row["completion"] = dialogue[replies[-1] :]
     layouts.refuse_labelled_replies(row)
-    # What a file calls the prompt is given, even the assistant's earlier turns in it.
-    prompt = untaught(dialogue) if column == "prompt" else dialogue
-    column = "" if cfg.answer_column else row.take(*REPLY_COLUMNS)
+    return dialogue[: replies[-1]], row["completion"]
+
+
+def prompt_and_reply(cfg: Any, row: Row) -> tuple[Any, Any]:
+    layouts.refuse_labelled_replies(row)
+    prompt = layouts.find_dialogue(row)
+    if row.first("prompt"):
+        prompt = untaught(prompt)
+    column = "" if cfg.answer_column and not cfg.completion_template else row.take(*REPLY_COLUMNS)
     reply = row.structured(column) if column else layouts.find_answer(row)
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
-        reply = reply[0]  # any one of several right answers
+        if len(reply) > 1 and cfg.mode != "sample":
+            row.faults.append(
+                f"the reply is a list. Pick an item, as in answer_column={column or 'answer'}.0, "
+                "or save the list as text to teach all of it"
+            )
+        reply = reply[0]
     if isinstance(reply, list | dict):
         row.put(completion=reply)
         return prompt, text_or_messages(row, "completion")
     if reply is not None:
         return prompt, reply if isinstance(reply, str) else json.dumps(reply, default=str)
-    if prompt and cfg.mode != "sample" and row.keys().isdisjoint(["answer", *REPLY_COLUMNS]):
+    if prompt and cfg.mode != "sample" and not row.has("answer", *REPLY_COLUMNS):
         raise row.error(
             "no reply to teach: the messages need one of the assistant's, or the row a completion, "
-            f"response, output or answer. It has {', '.join(list(row)[:20])}; answer_column can "
-            "name another"
+            f"response, output or answer. It has {', '.join(list(row)[:20])}; answer_column or "
+            "completion_template can name another"
         )
     return prompt, ""
 
 
-def untaught(prompt: Any) -> Any:
-    if isinstance(prompt, str):
-        return prompt
-    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
-
-
-def encode_example(encoder: Encoder, row: Row) -> Example:
+def encode_example(encoder: Encoder, row: Row) -> None:
     tokenizer = encoder.tokenizer
-    reply = row["taught_reply"]
-    if encoder.cfg.mode == "sample":
-        if reply is not None:
-            return Example(row, encoder.prompt(row, encoder.cfg.max_new_tokens), [], [])
-        ids = tokenizer.encode_formatted(row["prompt"])
-        return Example(row, ids[: min(TEXT_OPENING, len(ids) // 2 + 1)], [], [])
-
+    reply = row.pop("taught_reply")
     if "reply_pieces" in row:
-        prompt, rest, taught = tokenizer.encode_pieces([row["prompt"], *row["reply_pieces"]])
+        prompt, rest, taught = tokenizer.demonstration([row["prompt"], *row["reply_pieces"]])
         ids = prompt + rest
         taught = [False] * len(prompt) + taught
     elif reply is None:  # plain text
         text = row["prompt"]
         if not text.rstrip().endswith((tokenizer.eos, tokenizer.turn_end)):
             text += tokenizer.end_after(text)
-        ids = tokenizer.encode_formatted(text)
-        taught = [True] * len(ids)
+        ids, taught = tokenizer.tokenize(["", text])
     elif str(reply).strip():
-        text, spans = encoder.dialogue(row, reply)
-        is_chat = isinstance(reply, list)
-        ids = tokenizer.encode_formatted(text, reply if is_chat else encoder.prepared(row))
-        taught = tokens_inside(tokenizer, text, ids, spans)
+        ids, taught = encoder.with_reply(row, reply, teaches_prompt=True)
     else:
         raise Dropped("the reply is empty")
 
@@ -154,9 +157,16 @@ def encode_example(encoder: Encoder, row: Row) -> Example:
     if not any(taught):
         raise Dropped("no reply is taught")
     first = taught.index(True)
-    if first >= encoder.limit:
-        raise Dropped(f"the prompt alone fills {encoder.bound}")
-    if any(taught[encoder.limit :]):
-        # A cut reply gets no end token: the model must not learn to stop in mid-sentence.
-        encoder.events.add(f"cut to {encoder.bound}")
-    return Example(row, ids[:first], ids[first : encoder.limit], taught[first : encoder.limit])
+    end = len(taught) - taught[::-1].index(True)
+    row.prompt_ids = ids[:first]
+    row.replies = [ids[first:end]]
+    encoder.cut(row)
+    row.taught = list(map(int, taught[first : first + len(row.replies[0])]))
+
+
+def encode_opening(encoder: Encoder, row: Row) -> None:
+    """For mode=sample: the prompt, or the first words of a plain text."""
+    if row["taught_reply"] is not None:
+        return encoder.problem(row)
+    ids = encoder.tokenizer.prompt_ids(row["prompt"], {})
+    row.prompt_ids = ids[: min(TEXT_OPENING, len(ids) // 2 + 1)]

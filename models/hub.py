@@ -16,6 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from plainloop.plumbing.folder import digest
 from plainloop.plumbing.messages import UserError, first_line, read_json, require
 from plainloop.plumbing.ranks import rank
@@ -30,7 +32,9 @@ TOKENIZER_FILES = (
     generation_config.json *processor_config.json
 """.split()
 )
-SMALL_FILES = ("config.json", "adapter_config.json", *TOKENIZER_FILES)
+PROMPT_FILE = "plainloop.json"  # in a result of ours: these keys, as it was trained with them
+PROMPT_KEYS = "chat system_prompt prompt_template completion_template chat_template_kwargs".split()
+SMALL_FILES = ("config.json", "adapter_config.json", PROMPT_FILE, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")  # organisation/name@revision
@@ -80,8 +84,11 @@ def download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
         return Path(hub.snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
     except Exception as error:
         # Offline, the cache may lack a file that we can do without. Readers name those we cannot.
-        if cached := getattr(error, "snapshot_path", None):
-            return Path(cached)
+        for file in ("config.json", "adapter_config.json", "model_index.json"):
+            cached = hub.try_to_load_from_cache(repo, file, revision=revision or None)
+            if isinstance(cached, str):
+                if patterns == SMALL_FILES or any(Path(cached).parent.rglob("*.safetensors")):
+                    return Path(cached).parent
         advice = ""
         if isinstance(error.__cause__ or error, errors.HfHubHTTPError):
             advice = ". If it is gated or private, log in with `hf auth login`, or set HF_TOKEN"
@@ -96,7 +103,8 @@ def weight_files(name: str, key: str = "model") -> list[Path]:
     folder = find(name, key, WEIGHT_FILES)
     names = {"adapter_model.safetensors" if key == "adapter" else "model.safetensors"}
     index = read_json(folder / "model.safetensors.index.json", optional=True)
-    if key == "model" and "weight_map" in index:
+    # An earlier save may have left its index behind. As in transformers, the one file then wins.
+    if key == "model" and "weight_map" in index and not (folder / "model.safetensors").exists():
         names = set(index["weight_map"].values())
     for file in names:
         if not (folder / file).is_file():
@@ -122,7 +130,7 @@ def sources(cfg: Any) -> tuple[str, str]:
     """
     adapter = pinned(cfg, cfg.adapter, "adapter")
     if cfg.is_tiny:
-        kept = cfg.folder / "base"  # a run keeps its warm start, so that it outlives the cache
+        kept = cfg.folder / cfg.kept_as  # a run keeps its warm start, so that it outlives the cache
         return (str(kept) if cfg.run_folder.has_run() and kept.is_dir() else cfg.model), adapter
     if not cfg.model:
         raise UserError("model must be transformer, lstm, a folder or a hub id")
@@ -133,23 +141,36 @@ def sources(cfg: Any) -> tuple[str, str]:
         return model, adapter
     if adapter:
         raise UserError(f"model: {cfg.model} is an adapter already, so leave `adapter` empty")
-    return pinned(cfg, base_of(folder), "model"), model
+    return base_of(cfg, folder), model
 
 
-def base_of(adapter: Path) -> str:
+def base_of(cfg: Any, adapter: Path) -> str:
     """The model that an adapter says it belongs on."""
     config = read_json(adapter / "adapter_config.json")
     base = config.get("base_model_name_or_path") or ""
     if base.startswith(".."):
         base = str((adapter / base).resolve())
-    if base and Path(base).is_dir():
-        return base
-    if not HUB_ID.fullmatch(base):
+    if config.get("revision") and not Path(base).is_dir():
+        base = at_revision(base, config["revision"])
+    try:
+        base = pinned(cfg, base, "model")
+        find(base or "(none)")
+    except UserError as error:
         raise UserError(
-            f"model: there is no folder {base!r}, which the adapter {adapter} names as its base. "
+            f"{error}. The adapter {adapter} names that as its base. "
             f"Say where the base is: model=BASE adapter={adapter}"
-        )
-    return at_revision(base, config["revision"]) if config.get("revision") else base
+        ) from None
+    return base
+
+
+def prompt_keys(name: str) -> dict[str, Any]:
+    """If `name` is a result of ours, the keys that shaped the prompts which it was trained on."""
+    keys = read_json(find(name) / PROMPT_FILE, optional=True)
+    run = Path(name).parent
+    if not keys and Path(name).name in ("final", "export") and (run / "run.json").exists():
+        with contextlib.suppress(OSError):  # a stored run may have them only in its config
+            keys = yaml.safe_load((run / "config.yaml").read_bytes())
+    return {key: keys[key] for key in PROMPT_KEYS if keys.get(key) not in (None, "", {}, "auto")}
 
 
 def pinned(cfg: Any, name: str, key: str) -> str:

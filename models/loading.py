@@ -3,15 +3,17 @@
     load_tokenizer   first, because it is quick and makes every check that needs no weights
     load_model       the model that training starts from, or in another mode what it has learned
     load_reference   the model as it was at step 0
+    load_frozen      a second model, such as a teacher, that `another_model` has made a config for
 
 Llama, Qwen2, Qwen3 and the tiny transformer run on our own decoder, and any other architecture on
-transformers.
+transformers. So does a model whose weights are quantised.
 """
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,9 +27,19 @@ from plainloop.models.rows import CPU_MEMORY
 from plainloop.models.tokenizer import CharTokenizer, HFTokenizer, Tokenizer
 from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
-from plainloop.plumbing.messages import UserError, first_line, read_json, say, warn
+from plainloop.plumbing.messages import UserError, first_line, read_json, require, say, warn
 from plainloop.plumbing.ranks import compute_dtype, world_size
-from plainloop.plumbing.settings import Count, Fraction, Free, Positive, Sampling, Weights, Whole
+from plainloop.plumbing.settings import (
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Sampling,
+    Shaping,
+    Training,
+    Weights,
+    Whole,
+)
 
 
 @dataclass
@@ -44,20 +56,26 @@ class LMConfig(RunConfig):
     # supervised steps that make a tiny model, once; null: 800, or 2000 for the lstm
     warm_steps: Whole | None = None
     warm_batch: Count = 32  # examples in each step of a tiny model's warm start
-    warm_lr: Positive = 5e-3  # the learning rate of a tiny model's warm start
-    chat: Literal["auto", "true", "false"] = "auto"  # wrap a plain string in the chat template
-    system_prompt: Sampling[str] = ""  # put before every prompt that has none of its own
+    warm_lr: Positive = 5e-3  # the peak learning rate of that warm start, which always uses SOAP
+    # wrap a plain string in the chat template
+    chat: Shaping[Literal["auto", "true", "false"]] = "auto"
+    system_prompt: Shaping[Sampling[str]] = ""  # put before every prompt that has none of its own
     # builds the prompt from a row's columns, as in "{context}\n{question}"
-    prompt_template: str = ""
-    answer_column: str = ""  # the column that holds the answer, with dots for nesting
+    prompt_template: Shaping[str] = ""
+    answer_column: Shaping[str] = ""  # the column that holds the answer, with dots for nesting
     # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Shaping[dict[str, Any]] = field(default_factory=dict)
     micro_batch: Free[Count] = 1024  # the most rows in one pass on each rank; it only bounds memory
     # the most tokens in one pass on each rank; it only bounds memory. null: as many as fill a third
     # of a GPU's spare memory, or about 0.7 GiB on a CPU
     micro_tokens: Free[Count | None] = None
     # torch.compile, and CUDA graphs in the sampler; auto is true on CUDA
     compile: Free[Literal["auto", "true", "false"]] = "auto"
+
+    # A script sets these. They are no keys.
+    usual_rates = (1e-5, 1e-5)  # for a real model: with all its weights trained, and with LoRA
+    has_fixed_rows = False  # then a real model makes one pass over `data`
+    gives_scores = False  # a reward model has a `score` layer
 
     @property
     def is_tiny(self) -> bool:
@@ -66,23 +84,42 @@ class LMConfig(RunConfig):
     def starting_weights(self) -> dict[str, Any]:
         return hub.starting_weights(self)
 
+    def job_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        with contextlib.suppress(UserError):  # `load_tokenizer` will say what is wrong
+            base, adapter = hub.sources(self)
+            if adapter or not self.is_tiny:
+                defaults |= hub.prompt_keys(adapter or base)
+            if adapter and "lora_rank" not in given:  # go on training it
+                saved = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
+                defaults["lora_rank"] = saved.get("r", 1)
+            if not self.is_tiny and not (hub.find(base) / "char_tokenizer.json").exists():
+                full_rate, lora_rate = self.usual_rates
+                defaults["lr"] = lora_rate if (defaults | given).get("lora_rank") else full_rate
+                defaults["max_length"] = None
+                if self.has_fixed_rows and self.data and "steps" not in given:
+                    defaults["epochs"] = 1.0
+        return {key: value for key, value in defaults.items() if hasattr(type(self)(), key)}
+
 
 @dataclass
 class TuningKeys:
     """More keys, for the scripts that also train one."""
 
-    lora_rank: Whole = 0  # 0 trains every weight
+    lora_rank: Whole = 0  # 0 trains every weight; an adapter that is started from brings its own
     lora_alpha: Positive = 32.0  # the adapter's output is scaled by alpha / rank
     # layer names; empty means all linear layers but the head
     lora_targets: list[str] = field(default_factory=list)
     # share of the adapter's inputs that is dropped, with one mask a step
     lora_dropout: Fraction = 0.0
+    # nf4 is QLoRA: the frozen weights are kept in 4 bits; needs LoRA and the bitsandbytes extra
+    quantize: Literal["none", "nf4"] = "none"
     # recompute activations in the backward pass: slower, far less memory
-    activation_checkpointing: Free[bool] = False
+    activation_checkpointing: Training[bool] = False
     # the most completions decoded at once on each rank; fewer are, if their KV cache would not fit
     sample_batch: Free[Count] = 1024
     # split the weights, their gradients and Adam's state over the ranks; needs lora_rank=0
-    shard: Free[bool] = False
+    shard: Training[bool] = False
 
 
 # --------------------------------------------------------------------------------------------------
@@ -91,9 +128,12 @@ class TuningKeys:
 
 def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
     base, adapter = hub.sources(cfg)
+    is_scorer = False
     if adapter:
+        settings = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
+        is_scorer = settings.get("task_type") == "SEQ_CLS"
         try:
-            lora.refuse_variants(read_json(hub.find(adapter, "adapter") / "adapter_config.json"))
+            lora.refuse_variants(settings)
         except ValueError as error:
             raise UserError(f"adapter {adapter}: {error}") from None
 
@@ -101,8 +141,17 @@ def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
         config = tiny.new_config(cfg, task)
         tokenizer: Tokenizer = tiny.new_tokenizer(task)
     else:
-        config = read_config(base)
+        config = read_config(base, adapter)
         tokenizer = read_tokenizer(cfg, base, adapter)
+        kept = hub.prompt_keys(adapter or base).items()
+        for key in [key for key, value in kept if getattr(cfg, key, None) == value]:
+            say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
+    if (is_classifier(config) or is_scorer) and not cfg.gives_scores:
+        raise UserError(
+            f"model: {cfg.model} is a classifier, and writes no text. Name it in rewards"
+        )
+    if in_4_bits(cfg, config):
+        refuse_with_4_bits(cfg, base, config)
     if 0 < (limit := transformers_lm.longrope_limit(config)) < tokenizer.context:
         say(f"{cfg.model} is held to {limit} tokens, because of LongRoPE: see docs/models.md")
         tokenizer.context = limit
@@ -119,19 +168,54 @@ def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
     return tokenizer
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str, adapter: str = "") -> dict[str, Any]:
     path = hub.find(name) / "config.json"
     if not path.exists():
         raise UserError(
             f"model: {name} has no config.json. For a run's result, name its final/ or export/"
         )
     config = read_json(path)
-    if "quantization_config" in config and not transformers_lm.is_mxfp4(config):
+    is_readable = transformers_lm.is_mxfp4(config) or transformers_lm.is_4bit(config)
+    if config.get("quantization_config") and not is_readable:
+        how = f": model=BASE adapter={adapter}" if adapter else ""
         raise UserError(
-            f"model: {name} is quantised, which is unsupported. "
-            "Use the original weights, which are often published under a name that ends in BF16"
+            f"model: {name} is quantised, and not in bitsandbytes' 4 bits. Use the original "
+            f"weights, which are often published under a name that ends in BF16{how}"
         )
     return config
+
+
+def is_classifier(config: dict[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def in_4_bits(cfg: Any, config: dict[str, Any]) -> bool:
+    return getattr(cfg, "quantize", "") == "nf4" or transformers_lm.is_4bit(config)
+
+
+def refuse_with_4_bits(cfg: Any, base: str, config: dict[str, Any]) -> None:
+    cause = (
+        f"model: {base} is stored in 4 bits, and"
+        if transformers_lm.is_4bit(config)
+        else "quantize=nf4"
+    )
+    needs = {
+        "LoRA, since 4-bit weights cannot be trained: set lora_rank=16": getattr(
+            cfg, "lora_rank", 1
+        )
+        == 0,
+        "shard=false": getattr(cfg, "shard", False),
+        "a real checkpoint, not a tiny model": cfg.is_tiny or config["model_type"] == "char_lstm",
+        "empty vllm_urls: the servers would sample from other weights": getattr(
+            cfg, "vllm_urls", []
+        ),
+        "weights that are not in MXFP4": transformers_lm.is_mxfp4(config),
+    }
+    for what, is_lacking in needs.items():
+        if is_lacking:
+            raise UserError(f"{cause} needs {what}")
+    for package in ("bitsandbytes", "accelerate"):
+        require(package, "bitsandbytes", "a model in 4 bits")
 
 
 def unsupported(config: dict[str, Any]) -> str:
@@ -165,11 +249,11 @@ def read_tokenizer(cfg: LMConfig, base: str, adapter: str) -> Tokenizer:
 
 
 def load_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
-    """To train: the starting policy. In another mode: final/, or else the last checkpoint."""
-    final = cfg.folder / "final"
+    """To train: the starting policy. In another mode: its result, or else the last checkpoint."""
+    final = cfg.folder / cfg.result
     if cfg.mode == "train":
         return starting_model(cfg, task, device)
-    if not cfg.run_folder.has_final():
+    if not cfg.run_folder.has_result():
         model = starting_model(cfg, task, device)
         cfg.run_folder.load_unfinished(storage.trainable(model))
         return model
@@ -189,6 +273,27 @@ def load_reference(cfg: LMConfig, task: Any, model: LM) -> Any:
 
 def starting_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
     hub.check_weights(cfg)
+    return load_frozen(cfg, task, device)
+
+
+@contextlib.contextmanager
+def another_model(cfg: LMConfig, name: str, key: str) -> Iterator[LMConfig]:
+    """The config of a second model in the run, which `key` names. Errors then name that key too."""
+    if not name:
+        raise UserError(f"{key} must name a model: a folder or a hub id")
+    shared = "mode out_dir seed device dtype compile task_args micro_batch micro_tokens".split()
+    other = LMConfig(model=name, **{one: getattr(cfg, one) for one in shared})
+    other = replace(other, **other.job_defaults({}))
+    other.kept_as = key
+    other.gives_scores = key == "rewards"
+    try:
+        yield other
+    except UserError as error:
+        raise UserError(f"{key}: {str(error).removeprefix('model: ')}") from None
+
+
+def load_frozen(cfg: LMConfig, task: Any, device: torch.device) -> LM:
+    """What `model` and `adapter` name. It stays frozen unless the config has TuningKeys."""
     base, adapter = hub.sources(cfg)
     if base in tiny.DEFAULTS:
         base = str(tiny.warm_started(cfg, task))
@@ -213,12 +318,15 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
     stored = torch.float32 if trains_all else products
 
     model: Any
-    if unsupported(config) and not is_lstm:
-        model = transformers_lm.TransformersLM(folder, config, stored, device)
+    if in_4_bits(cfg, config) or (unsupported(config) and not is_lstm):
+        hf = transformers_lm.from_pretrained(folder, config, stored, device, in_4_bits(cfg, config))
+        if in_4_bits(cfg, config) and cfg.mode == "export":
+            hf = hf.dequantize(stored)  # the adapter was trained on these values, not the originals
+        model = transformers_lm.TransformersLM(hf, config, stored)
         model.follow_stored_run(cfg.run_folder.checkpoints().values())
     elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
         model = tiny.build(config)
-        model.load_state_dict(storage.Saved(files[0]))
+        model.load_state_dict(storage.Saved(files[0]), strict=not is_classifier(config))
     else:
         model = empty_network(folder, config)
         if is_sharded:
@@ -232,6 +340,8 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
     if is_sharded:
         return model
 
+    if cfg.gives_scores:
+        add_score(model, files)
     if adapter:
         load_adapter(saving.network(model), adapter)
     if trains_all:
@@ -278,7 +388,8 @@ def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Te
             raise UserError(f"model: {' = '.join(names)} does not fit {files[0].parent}'s config")
         yield param, values[0]
     for name in saved:
-        if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config says
+        # Old checkpoints store what the config says, and `add_score` reads a reward model's head.
+        if not name.endswith(("rotary_emb.inv_freq", "score.weight")):
             raise UserError(f"model: {name} does not fit {files[0].parent}'s config")
 
 
@@ -293,6 +404,21 @@ def store_as_published(model: Decoder) -> None:
             is_spare = ".mlp." in name and not weight.requires_grad
             if is_spare and torch.equal(weight.bfloat16().float(), weight):
                 weight.data = weight.bfloat16()
+
+
+@torch.no_grad()
+def add_score(model: LM, files: list[Path]) -> None:
+    """A reward model's head: one number from a hidden state. A new one starts at 0."""
+    hidden = model.read([[0]], [[0]])
+    saving.network(model).score = score = nn.Linear(
+        hidden.size(1), 1, bias=False, device=hidden.device
+    )
+    score.weight.zero_()
+    for saved in map(storage.Saved, files):
+        if "score.weight" in saved:
+            if saved["score.weight"].shape != score.weight.shape:
+                raise UserError(f"model: {files[0].parent} has several labels, and not one score")
+            score.weight.copy_(saved["score.weight"])
 
 
 def add_adapter(cfg: Any, network: nn.Module) -> None:

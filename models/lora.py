@@ -50,7 +50,7 @@ class LoRA(nn.Module):
         self.base = base
         self.rank = rank
         self.alpha = alpha
-        outputs, inputs = base.weight.T.shape if is_transposed(base) else base.weight.shape
+        outputs, inputs = base.weight.T.shape if is_transposed(base) else shape_of(base.weight)
 
         # B starts at zero, so B A is zero and training starts from the very model that was loaded.
         # A must then be random: the gradient of each is a product with the other, so if both were
@@ -99,6 +99,11 @@ class LoRA(nn.Module):
         return self.base.weight
 
 
+def shape_of(weight: Any) -> torch.Size:
+    """QLoRA's W is in bitsandbytes' 4 bits: a list of bytes, with its shape beside it."""
+    return getattr(weight, "quant_state", weight).shape
+
+
 def is_transposed(layer: nn.Module) -> bool:
     """GPT-2 has a linear layer of its own, misnamed Conv1D, that stores W as (in, out)."""
     return type(layer).__name__ == "Conv1D"
@@ -108,8 +113,8 @@ def is_transposed(layer: nn.Module) -> bool:
 # Adapting a model
 
 # The output layer is not adapted. It often shares its weight with the input embedding, and merging
-# an adapter into one would change the other too.
-HEADS = ("lm_head", "embed_out")
+# an adapter into one would change the other too. A reward model's, `score`, is trained whole.
+HEADS = ("lm_head", "embed_out", "score")
 
 
 def add_lora(model: nn.Module, rank: int, alpha: float, targets: Sequence[str] = ()) -> None:
@@ -135,6 +140,12 @@ def adapt(model: nn.Module, names: Sequence[str], rank: int, alpha: float) -> No
     model.requires_grad_(False)
     for name in names:
         model.set_submodule(name, LoRA(model.get_submodule(name), rank, alpha))
+    for weight in score_weights(model).values():
+        weight.requires_grad_(True)
+
+
+def score_weights(model: Any) -> dict[str, Tensor]:
+    return {f"{PREFIX}score.weight": model.score.weight} if hasattr(model, "score") else {}
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -265,21 +276,15 @@ PREFIX = "base_model.model."  # peft puts this before every layer's name
 
 def adapter_weights(model: nn.Module) -> dict[str, Tensor]:
     """Every A and B, under the name that it has in the file."""
-    weights: dict[str, Tensor] = {}
+    weights = score_weights(model)
     for name, layer in lora_layers(model).items():
         weights[f"{PREFIX}{name}.lora_A.weight"] = layer.lora_A
         weights[f"{PREFIX}{name}.lora_B.weight"] = layer.lora_B
     return weights
 
 
-def save_adapter(
-    model: nn.Module,
-    folder: str | Path,
-    base: str = "",
-    task_type: str | None = None,
-    revision: str = "",
-) -> None:
-    """Write the adapter. `base` and `revision` say which checkpoint it belongs on.
+def save_adapter(model: nn.Module, folder: str | Path, base: str = "", **settings: Any) -> None:
+    """Write the adapter. `base` is the checkpoint that it belongs on, and `settings` are peft's.
 
     Names are relative to `model`, so pass the very module that the adapter will be loaded on.
     """
@@ -288,7 +293,7 @@ def save_adapter(
         raise ValueError("the model has no adapter to save: call add_lora first")
     config = {
         "peft_type": "LORA",
-        "task_type": task_type,
+        "task_type": None,
         # A model from transformers knows where it was loaded from.
         "base_model_name_or_path": base or getattr(model, "name_or_path", ""),
         "r": layers[0].rank,
@@ -296,13 +301,11 @@ def save_adapter(
         "target_modules": target_modules(model),
         "fan_in_fan_out": is_transposed(layers[0].base),
     }
-    if revision:
-        config["revision"] = revision
     weights = {name: weight.detach().cpu() for name, weight in adapter_weights(model).items()}
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings, indent=2) + "\n")
     save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
@@ -338,6 +341,9 @@ def load_adapter(
     saved = {}
     names = set()
     for key, tensor in load_file(Path(folder) / "adapter_model.safetensors").items():
+        if key in score_weights(model):
+            saved[key] = tensor
+            continue
         name, _, matrix = key.removeprefix(PREFIX).partition(".lora_")
         if rename:
             name = rename(name)
@@ -350,6 +356,7 @@ def load_adapter(
 
     adapt(model, sorted(names), rank, alpha)
     weights = adapter_weights(model)
+    saved = score_weights(model) | saved  # a reward model may start from a policy's adapter
     for key in sorted(saved.keys() | weights.keys()):
         if key not in saved or key not in weights or saved[key].shape != weights[key].shape:
             raise ValueError(f"{key} does not fit this model")
@@ -359,8 +366,7 @@ def load_adapter(
 # Settings of peft's under which an adapter is more than the equation at the top of this file.
 VARIANTS = """
     use_dora use_qalora use_bdlora rank_pattern alpha_pattern layer_replication lora_bias
-    modules_to_save trainable_token_indices target_parameters alora_invocation_tokens
-    arrow_config kasa_config
+    trainable_token_indices target_parameters alora_invocation_tokens arrow_config kasa_config
 """.split()
 # Ways to start A and B that leave W as it was. Others, such as PiSSA and OLoRA, move a part of W
 # into the adapter, which then gives wrong results on the original W.
@@ -370,6 +376,8 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 def refuse_variants(config: dict[str, Any]) -> None:
     """Loading one of these as plain LoRA would give a different model, with no error."""
     found = [key for key in VARIANTS if config.get(key)]
+    if set(config.get("modules_to_save") or []) - {"score", "classifier"}:  # peft lists both
+        found.append("modules_to_save")
     if config.get("peft_type") != "LORA":
         found.append(f"peft_type={config.get('peft_type')}")
     if config.get("init_lora_weights", True) not in PLAIN_STARTS:

@@ -27,6 +27,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .lora import shape_of
+
 Ids = Sequence[int]
 
 
@@ -234,7 +236,7 @@ def tokens_in_a_pass(model: Any) -> int:
     numbers = 1
     for name, weight in model.named_parameters():
         if weight.dim() == 2 and "lora_" not in name and model.vocab_size not in weight.shape:
-            numbers += sum(weight.shape)
+            numbers += sum(shape_of(weight))
     tokens = spare_memory(model.device) // 3 // (numbers * model.compute_dtype.itemsize)
     if model.checkpointing:  # then it keeps only each block's input, and one block whole
         tokens *= 6
@@ -245,7 +247,7 @@ def micro_batches(
     model: Any,
     rows: dict[int, Any],  # by number: a row's prompt, and then its replies
     most_rows: int = MOST_TOKENS,
-    most_tokens: int = 0,
+    most_tokens: int | None = None,
 ) -> list[list[int]]:
     """Cut the rows, in order, into forward passes. A row over the bound gets a pass to itself."""
     most_tokens = most_tokens or tokens_in_a_pass(model)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from plainloop.models import hub, lora
 from plainloop.models.decoder import LM
+from plainloop.models.tokenizer import Tokenizer
 from plainloop.plumbing import storage
-from plainloop.plumbing.messages import read_json, say
+from plainloop.plumbing.messages import read_json
 from plainloop.plumbing.ranks import rank
 
 
@@ -19,8 +20,8 @@ def network(model: Any) -> Any:
     return getattr(model, "hf", model)
 
 
-def save_model(cfg: Any, model: LM, name: str) -> None:
-    """Write final/ (the adapter, if there is one) or export/ (whole weights).
+def save_model(cfg: Any, tokenizer: Tokenizer, model: LM, name: str) -> None:
+    """Write final/ or best/ (the adapter, if there is one), or export/ (whole weights).
 
     Every rank calls this, since with shard=true each holds a part of the weights.
     """
@@ -30,17 +31,50 @@ def save_model(cfg: Any, model: LM, name: str) -> None:
         return
 
     base, adapter = hub.sources(cfg)
+    if cfg.is_tiny:
+        base = str(cfg.folder / "base")
     with cfg.run_folder.writing(name) as folder:
         if name == "export" or not lora.lora_layers(model):
             write_weights(model, folder, cfg.export_dtype if name == "export" else "float32")
-        elif cfg.is_tiny:  # a relative path lets the run's folder move as a whole
-            lora.save_adapter(network(model), folder, "../base", "CAUSAL_LM")
-        else:  # it names its base, and for a hub model the very commit
-            commit = hub.commit(base)
-            named = base.partition("@")[0] if commit else base
-            lora.save_adapter(network(model), folder, named, "CAUSAL_LM", commit)
+            if cfg.gives_scores:
+                call_it_a_classifier(folder / "config.json", tokenizer.pad_id)
+        else:
+            write_adapter(cfg, model, base, folder)
         copy_tokenizer(base, adapter, folder)
-    say(f"wrote {cfg.folder / name}")
+        keys = {key: getattr(cfg, key) for key in hub.PROMPT_KEYS if hasattr(cfg, key)}
+        storage.write_json(folder / hub.PROMPT_FILE, keys)
+
+        # A base model names only the end of a document, but this one has learned to end its turn.
+        settings = folder / "generation_config.json"
+        ends = {"eos_token_id": tokenizer.eos_ids}
+        storage.write_json(settings, read_json(settings, optional=True) | ends)
+
+
+def write_adapter(cfg: Any, model: LM, base: str, folder: Path) -> None:
+    """With all that peft needs to find the base, and to load it under the right class."""
+    settings: dict[str, Any] = {"task_type": "CAUSAL_LM"}
+    if cfg.gives_scores:
+        settings = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+    elif getattr(model, "towers", []):  # the class for text alone has other names for its layers
+        own_class = type(network(model))
+        mapping = {"base_model_class": own_class.__name__, "parent_library": own_class.__module__}
+        settings = {"auto_mapping": mapping}
+
+    if cfg.is_tiny:  # a relative path lets the run's folder move as a whole
+        base = "../base"
+    elif commit := hub.commit(base):
+        base = base.partition("@")[0]
+        settings["revision"] = commit
+    lora.save_adapter(network(model), folder, base, **settings)
+
+
+def call_it_a_classifier(path: Path, pad_id: int) -> None:
+    """So that AutoModelForSequenceClassification reads a reward model's one score."""
+    config = read_json(path)
+    family = config.get("architectures", ["Llama"])[0].partition("For")[0]
+    config["architectures"] = [family.removesuffix("LMHeadModel") + "ForSequenceClassification"]
+    config |= {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
+    storage.write_json(path, config)
 
 
 def write_weights(model: Any, folder: Path, dtype: str) -> None:

@@ -101,7 +101,7 @@ def warm_started(cfg: Any, task: Any) -> Path:
         def next_loss() -> Tensor:
             """The mean of -log p over the tokens that the model itself should write."""
             batch = [task.demonstration(draw) for _ in range(cfg.warm_batch)]
-            prompts, replies, taught = zip(*map(tokenizer.encode_pieces, batch), strict=True)
+            prompts, replies, taught = zip(*map(tokenizer.demonstration, batch), strict=True)
             mask, _ = pad(taught, torch.device("cpu"))
             return -model.logprobs(prompts, replies)[mask].mean()
 

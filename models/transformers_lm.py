@@ -36,11 +36,9 @@ SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads h
 
 
 class TransformersLM(Padded):
-    def __init__(
-        self, folder: Path, config: dict[str, Any], dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, hf: Any, config: dict[str, Any], dtype: torch.dtype) -> None:
         super().__init__()
-        self.hf = from_pretrained(folder, config, dtype).to(device)
+        self.hf = hf
         self.settings = self.hf.config.get_text_config()  # with the class's defaults and aliases
         self.config = {key: getattr(self.settings, key, None) for key in SIZES}
         self.config["num_attention_heads"] = self.config["num_attention_heads"] or 1
@@ -271,7 +269,9 @@ def renamer(names: Sequence[str]) -> Callable[[str], str]:
     return lambda name: name if name in known else by_bare_name.get(bare(name), name)
 
 
-def from_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> Any:
+def from_pretrained(
+    folder: Path, config: dict[str, Any], dtype: torch.dtype, device: torch.device, nf4: bool
+) -> Any:
     """The checkpoint under the class that it names, with no code of its own and no pickle."""
     transformers = require("transformers", "hf")
     transformers.logging.disable_progress_bar()
@@ -279,6 +279,14 @@ def from_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
     if is_mxfp4(config):
         say(f"{folder} is stored in MXFP4, which cannot be trained, so it is being dequantised")
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    elif nf4 and not is_4bit(config):
+        # Each linear layer but the head is quantised as it is read, so the whole never exists in 16
+        # bits. NF4 has 16 levels, spaced to suit normal weights, and a scale for every 64 of them.
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    if nf4:
+        options["device_map"] = {"": device}
     try:
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         auto_class = transformers.AutoModelForCausalLM
@@ -290,7 +298,11 @@ def from_pretrained(folder: Path, config: dict[str, Any], dtype: torch.dtype) ->
         raise UserError(f"model: transformers cannot load {folder}: {first_line(error)}") from error
     if found["missing_keys"]:
         raise UserError(f"model: {folder} lacks the weight {min(found['missing_keys'])}")
-    return model
+    for layer in model.modules() if nf4 else ():
+        if hasattr(layer, "compute_dtype"):
+            layer.compute_dtype = dtype  # a stored checkpoint names its own
+            layer.support_avx512bf16_for_cpu = False  # that would repack W, with no way back
+    return model.to(device)
 
 
 def parts_beside(module: nn.Module, wanted: list[nn.Module]) -> list[str]:
@@ -309,6 +321,11 @@ def parts_beside(module: nn.Module, wanted: list[nn.Module]) -> list[str]:
 def is_mxfp4(config: dict[str, Any]) -> bool:
     """The 4-bit format that gpt-oss is published in. bfloat16 holds its values exactly."""
     return (config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+
+
+def is_4bit(config: dict[str, Any]) -> bool:
+    """Is it stored in bitsandbytes' 4 bits?"""
+    return bool((config.get("quantization_config") or {}).get("load_in_4bit"))
 
 
 def longrope_limit(config: dict[str, Any]) -> int:

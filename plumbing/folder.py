@@ -5,7 +5,9 @@ time. run.json is written first, and says what makes this run this run:
 
     "keys"       every key that may not change. A data file counts by its contents, and a Python
                  file by its name alone, so that either may move
-    "code"       the contents of those Python files. A change to one is only warned of
+    "code"       the contents of those Python files, and of the script. A run goes on with changed
+                 code only if out_dir names it
+    "revisions"  the commit of each data set that came from the hub
     "bases"      the weights that the run began from
     "started"    the day on which it began
 """
@@ -20,7 +22,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -28,14 +30,18 @@ from typing import Any
 from torch import Tensor
 
 from plainloop.plumbing import plugins, storage
-from plainloop.plumbing.messages import UserError, read_json, warn
+from plainloop.plumbing.messages import UserError, read_json, require, warn
 from plainloop.plumbing.settings import marked
 
 FORMAT = 1  # of run.json and the checkpoints
 TRAINING_FILES = ["run.json", "config.yaml", "report.json", "metrics.jsonl", "samples.jsonl"]
 OTHER_FILES = ["eval.json", "eval_samples.jsonl", "answers.jsonl"]
-RESULTS = ["final/*", "export/*", "base/*"]
-NOT_DATA = ("_", "readme", "license", "licence")  # they lie beside the data in a folder of shards
+RESULTS = ["final/*", "best/*", "export/*", "base/*"]
+# What lies beside the data in a folder of shards.
+NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|_[^.]*", re.IGNORECASE)
+SCRIPT = "the script"
+# A run that began without these keys read its rows as if they had these values.
+BEFORE_JOB_DEFAULTS: dict[str, Any] = {"max_dropped": 1.0, "ignore_columns": ["context"]}
 
 
 class RunFolder:
@@ -59,13 +65,18 @@ class RunFolder:
     def has_run(self) -> bool:
         return bool(self.checkpoints()) or any(self.path.glob("final/*.safetensors"))
 
-    def has_final(self) -> bool:
-        """Is final/ whole, and the latest? A finished run may have been continued, and stopped."""
+    def has_result(self) -> bool:
+        """Is there a best/ or a final/, whichever `weights` asks for?
+
+        final/ must be whole, and the latest: a finished run may have been continued, and stopped.
+        """
+        if self.cfg.result == "best":
+            return any(self.path.glob("best/*.safetensors"))
         # report.json is written after final/. Stored runs may have it the other way round, and
         # then say in a note of their own which step final/ holds.
         record = read_json(self / "report.json", optional=True)
         record |= read_json(self / ".written/final.json", optional=True)
-        is_latest = (record.get("step") or 0) >= self.saved_step()
+        is_latest = (record.get("step") or 0) >= self.saved_step() and "failed" not in record
         was_cut_off = (self / ".final.new").exists()
         return is_latest and not was_cut_off and any(self.path.glob("final/*.safetensors"))
 
@@ -118,13 +129,24 @@ class RunFolder:
     def started(self) -> str:
         return self.record().get("started", date.today().isoformat())
 
+    def has_job_defaults(self) -> bool:
+        """False for a stored run that began with the plain defaults, and so must keep them."""
+        return self.record().get("job_defaults", not self.has_run())
+
+    def revision(self, name: str) -> str:
+        """The commit of a data set on the hub: the one that the run began with. "" for a file."""
+        if not name.startswith("hub:") or files_named(name):
+            return ""
+        return self.record().get("revisions", {}).get(name) or newest_commit(hub_parts(name)[0])
+
     def changed_keys(self) -> list[str]:
         record = self.record()
         if not record:
             return []
         now = keys_of(self.cfg)
         # A key that is newer than the run had, in effect, its default.
-        saved = keys_of(type(self.cfg)()) | record["keys"]
+        defaults = type(self.cfg)(**{} if self.has_job_defaults() else BEFORE_JOB_DEFAULTS)
+        saved = keys_of(defaults) | record["keys"]
         changed = []
         for key, value in saved.items():
             spellings = [now.get(key)]
@@ -137,6 +159,13 @@ class RunFolder:
         if "bases" not in record:
             return [key for key in changed if not self.has_moved(key, saved[key])]
         return changed + self.changed_weights()
+
+    def refuse_another_run(self) -> None:
+        if changed := self.changed_keys():
+            raise UserError(
+                f"{self.cfg.out_dir} holds a run with a different {', '.join(changed)}. "
+                "Undo that, or change out_dir"
+            )
 
     def has_moved(self, key: str, old: Any) -> bool:
         """A run with no record of its weights, whose folder of them is gone: trust the user."""
@@ -157,8 +186,8 @@ class RunFolder:
                 changed.append(f"{key} (its weights are not those it began from)")
         return changed
 
-    def changed_code(self) -> list[str]:
-        saved = self.record().get("code", {})
+    def changed_code(self, saved: dict[str, str] | None = None) -> list[str]:
+        saved = saved or self.record().get("code", {})
         now = code_of(self.cfg) if saved else {}
         if "started" not in self.record():  # of files with one name, so old a record has the last
             now = {name.partition("#")[0]: contents for name, contents in now.items()}
@@ -195,6 +224,9 @@ class RunFolder:
         """Write run.json. The script writes the files `made_early` before its first checkpoint."""
         record = {"format": FORMAT, "keys": keys_of(self.cfg), "code": code_of(self.cfg)}
         record["bases"] = self.cfg.starting_weights()
+        sources = [getattr(self.cfg, key) for key in marked(self.cfg, "contents")]
+        record["revisions"] = {name: self.revision(name) for name in filter(self.revision, sources)}
+        record["job_defaults"] = self.has_job_defaults()
         before = self.read_record()
         if not self.has_run() and any(before.get(part) != record[part] for part in record):
             for name in made_early:  # an attempt with other settings has left them
@@ -218,22 +250,42 @@ class RunFolder:
                 )
                 if is_shard and Path(old.name) not in files:
                     old.unlink()
-        (self / f".written/{name}.json").unlink(missing_ok=True)  # see `has_final`
+        (self / f".written/{name}.json").unlink(missing_ok=True)  # see `has_result`
 
 
 # --------------------------------------------------------------------------------------------------
 # Fingerprints
 
 
+def hub_parts(name: str) -> list[str]:
+    """hub:NAME[:CONFIG][:SPLIT] -> NAME, and what follows. A split may be sliced: train[:10%]."""
+    source, *rest = re.split(r":(?![^\[]*\])", name.removeprefix("hub:"))
+    if not source:
+        raise UserError(f"{name} names no data set: write hub:NAME[:CONFIG][:SPLIT]")
+    return [source, *rest]
+
+
+@functools.cache
+def newest_commit(source: str) -> str:
+    hub = require("huggingface_hub", "datasets", f"hub:{source}")
+    with suppress(Exception):  # `datasets` will use its own cache, or say what is wrong
+        return hub.dataset_info(source).sha
+    return ""
+
+
 def files_named(name: str | Path) -> list[Path]:
     """One file, the files under a folder, or the matches of a pattern such as data/train-*."""
+    if str(name).startswith("hub:"):  # it may name a folder that is laid out as a data set
+        return sorted(
+            path for path in Path(hub_parts(str(name))[0]).glob("**/[!.]*") if path.is_file()
+        )
     path = Path(name)
     if path.is_file():  # first, since a real name may have brackets or a star
         return [path]
     if name and path.is_dir():
         # glob leaves hidden files out.
         found = [path / match for match in glob.glob("**", root_dir=path, recursive=True)]
-        found = [file for file in found if not file.name.lower().startswith(NOT_DATA)]
+        found = [file for file in found if not NOT_DATA.fullmatch(file.name)]
     else:
         found = [Path(match) for match in glob.glob(str(name), recursive=True)]
     return sorted(file for file in found if file.is_file())
@@ -243,6 +295,11 @@ def fingerprint(name: str | Path) -> str:
     """A short name for the contents of a file, or of the files of a folder or a pattern."""
     if not name:
         return ""
+    if str(name).startswith("hub:"):
+        source, *rest = hub_parts(str(name))
+        return ":".join(
+            [digest(files_named(name)).hex()[:16] if files_named(name) else source, *rest]
+        )
     captions = sorted(Path(name).glob("*_metadata.*"))  # of a folder of audio, only these are read
     return digest(captions or files_named(name)).hex()[:16]
 
@@ -314,4 +371,10 @@ def code_of(cfg: Any) -> dict[str, str]:
         names += value if isinstance(value, dict) else [value]
     files = dict.fromkeys(filter(None, map(plugins.file_named, names)))
     code = numbered([(file.name, fingerprint(file)) for file in files])
+    for name, file in zip(list(code), files, strict=True):
+        code[f"a module that {name} imports"] = digest(plugins.neighbours_of(file)).hex()[:16]
+    for name in filter(os.path.isabs, cfg.rewards):  # a classifier's weights count as its code
+        if weights := sorted(Path(name.partition("#")[0]).glob("*.safetensors")):
+            code[name] = digest(weights).hex()[:16]
+    code[SCRIPT] = fingerprint(inspect.getfile(type(cfg)))
     return code | {name: function_fingerprint(f) for name, f in plugins.given.items()}

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,14 +57,14 @@ def printable(text: str) -> str:
 
 
 def progress(
-    items: Collection[T], description: str, figures: dict[str, str] | None = None
+    items: Iterable[T], description: str, figures: dict[str, str] | None = None
 ) -> Iterator[T]:
     """Iterate with a bar on rank 0's terminal. A file cannot be redrawn, so it gets whole lines.
 
     The caller may keep `figures` up to date. They are shown after the bar.
     """
     on_terminal = is_first_rank() and sys.stderr.isatty()
-    bar = tqdm(items, description, leave=False, disable=not on_terminal)
+    bar: Any = tqdm(items, description, leave=False, disable=not on_terminal)
     started = last_line = time.monotonic()
     for done, item in enumerate(bar, start=1):
         yield item
@@ -72,7 +72,7 @@ def progress(
         bar.set_postfix_str(shown, refresh=False)
         if not on_terminal and time.monotonic() - last_line >= QUIET_SECONDS:
             last_line = time.monotonic()
-            counts = (done, len(items), last_line - started)
+            counts = (done, bar.total, last_line - started)
             say(tqdm.format_meter(*counts, ncols=0, prefix=description, postfix=shown), sys.stderr)
 
 

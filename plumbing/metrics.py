@@ -5,14 +5,6 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from plainloop.models import sharding
-from plainloop.models.decoder import LM
-from plainloop.models.rows import micro_batches, pad
-from plainloop.models.sampler import Completion
-
 Record = dict[str, Any]  # what is known of one sample, as in {"completion": "42", "reward": 1.0}
 
 
@@ -72,29 +64,3 @@ def pass_at_k(records: Sequence[Record], k: int) -> dict[str, float]:
     """The share of prompts that have a right answer among their k samples, as {"pass@4": 0.5}."""
     solved = [max(group) >= 1 for group in by_prompt(records, "accuracy", k)]
     return {f"pass@{k}": statistics.fmean(solved)} if solved else {}
-
-
-@torch.no_grad()
-def sequence_kl(
-    cfg: Any, model: LM, reference: LM, completions: Sequence[Completion], temperature: float
-) -> list[float]:
-    """log p(completion) - log p_ref(completion), for each row. It is for the log, not for a loss.
-
-    Averaged over completions that the model sampled, this estimates KL(p || p_ref) in nats for a
-    whole completion: how far training has moved the model. Greedy text is scored at temperature 1.
-    """
-    tokens = {i: [c.prompt, c.ids] for i, c in enumerate(completions)}
-    passes = micro_batches(model, tokens, cfg.micro_batch, cfg.micro_tokens)
-    parts = [[completions[i] for i in rows] for rows in passes]
-
-    def total_logprobs(scorer: LM) -> Tensor:
-        totals = []
-        for part in sharding.each_pass(scorer, parts):
-            logp = scorer.logprobs(
-                [c.prompt for c in part], [c.ids for c in part], temperature or 1
-            )
-            mask, _ = pad([c.sampled for c in part], scorer.device)
-            totals += (logp * mask).sum(dim=1).tolist()
-        return torch.tensor(totals)
-
-    return (total_logprobs(model) - total_logprobs(reference)).tolist()

@@ -25,14 +25,17 @@ NonNegative = Annotated[float, ("a number, 0 or more", lambda v: v >= 0)]
 Fraction = Annotated[float, ("a number from 0 up to, but not including, 1", lambda v: 0 <= v < 1)]
 Share = Annotated[float, ("a number above 0 and at most 1", lambda v: 0 < v <= 1)]
 
-# It also says what kind of key it is. A change to a key with neither of the first two marks always
-# makes another run.
+# It also says what kind of key it is. In training, a change to any key that is not "free" makes
+# another run.
 Free = Annotated[T, "free"]  # may change when a run is resumed
+Training = Annotated[T, "free", "training"]  # the same, and the other modes have no use for it
+Shaping = Annotated[T, "shaping"]  # decides a row's token ids, and so its place in the cache
 Sampling = Annotated[T, "sampling"]  # in the other modes, another value still means the same run
 File = Annotated[str, "path", "contents"]  # counts by its contents: it may move, but not change
 Weights = Annotated[str, "path"]  # a folder or a hub id
 Code = Annotated[T, "path", "code"]  # may be file.py, file.py:name or package.module:name
 
+MOST_ALIASES = 16  # each may double the size of what it stands in
 NULLS = ("", "~", "null", "Null", "NULL")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SYNONYMS = {"bf16": "bfloat16", "fp32": "float32"}
@@ -79,6 +82,8 @@ class TextLoader(yaml.BaseLoader):
 def parse_yaml(text: str | bytes) -> Any:
     """Given bytes, PyYAML sees to a byte order mark, UTF-16 and Windows line ends."""
     try:
+        if sum(isinstance(part, yaml.AliasToken) for part in yaml.scan(text)) > MOST_ALIASES:
+            raise ValueError(f"it has more than {MOST_ALIASES} YAML aliases, such as *name")
         return yaml.load(text, TextLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

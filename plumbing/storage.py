@@ -4,6 +4,7 @@ import fcntl
 import importlib
 import json
 import os
+import re
 import shutil
 import weakref
 import zlib
@@ -20,6 +21,12 @@ from plainloop.plumbing.messages import UserError, first_line
 
 # --------------------------------------------------------------------------------------------------
 # Files
+
+
+def cache_folder() -> Path:
+    """For warm starts and encoded rows."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("PLAINLOOP_CACHE") or caches / "plainloop").expanduser()
 
 
 def remove(path: Path) -> None:
@@ -63,17 +70,23 @@ def atomic(path: Path) -> Iterator[Path]:
         new.replace(path)
 
 
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON would spell it
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(as_bytes(text))
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def as_lines(records: Sequence[dict[str, Any]]) -> str:
-    return "".join(json.dumps(record, default=str) + "\n" for record in records)
+    text = "".join(json.dumps(record, default=str, ensure_ascii=False) + "\n" for record in records)
+    # Some readers would take these three for the end of a line.
+    return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0]).strip('"'), text)
 
 
 def write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
@@ -81,8 +94,8 @@ def write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
 
 
 def append_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    with scratch_for(path), path.open("a") as file:  # the first only names the file in an error
-        file.write(as_lines(records))
+    with scratch_for(path), path.open("ab") as file:  # the first only names the file in an error
+        file.write(as_bytes(as_lines(records)))
 
 
 held_locks: weakref.WeakSet[IO[str]] = weakref.WeakSet()

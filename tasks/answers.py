@@ -10,13 +10,15 @@ Training finds any wrong reply that scores, and then gives it again and again. S
 It knows no algebra: `math_answer` leaves that to the math-verify package. No text is ever run.
 """
 
+import contextlib
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from typing import Any
 
 from plainloop.inputs.row import Row
-from plainloop.plumbing.messages import printable, require, warn
+from plainloop.plumbing.messages import UserError, printable, require, warn
 
 # --------------------------------------------------------------------------------------------------
 # The rewards. Each gives None, "not scored", for a row that has no gold.
@@ -74,8 +76,11 @@ def score_all(
 ) -> list[float | None]:
     scores: list[float | None] = []
     for i, (text, gold) in enumerate(zip(texts, golds, strict=True)):
+        row = rows[i] if rows else None
+        opening, closing = getattr(row, "thought_tags", Row.thought_tags)  # the model's own
+        text = text.replace(opening, "<think>").replace(closing, "</think>")
         # Some chat templates end the prompt with <think>, so the reply starts inside the block.
-        if rows and getattr(rows[i], "thinking", False):
+        if getattr(row, "thinking", False):
             text = "<think>" + text
         scores.append(None if gold in (None, "") else float(is_right(text, gold)))
     return scores
@@ -324,7 +329,13 @@ def matches_in_any_form(text: str, gold: Any) -> bool:
         latex = re.sub(r"(?<!\\)\$", "", latex)
         return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()])
 
-    return bool(math_verify.verify(parse(gold), parse(formula)))
+    # It rounds to six places, which would make all tiny numbers equal. So round further down.
+    golds = parse(gold)
+    places = 6
+    with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):  # it is no number
+        places -= min(math.floor(math.log10(abs(float(golds[0])))) + 1, 0)
+    precision = {"float_rounding": places, "numeric_precision": max(places, 15)}
+    return bool(math_verify.verify(golds, parse(formula), **precision))
 
 
 def offered_formula(reply: str, allow_or: bool) -> str | None:
@@ -354,8 +365,8 @@ def offered_formula(reply: str, allow_or: bool) -> str | None:
 # Before training
 
 
-def check_golds(rows: Sequence[Row], functions: Collection[Callable[..., Any]]) -> None:
-    """Warn of rows that these rewards would mark wrong however well the model answers."""
+def check_golds(rows: Sequence[Row], functions: Collection[Any], most: float) -> None:
+    """Tell of rows that no reply would get right. Over a share of `most` is refused."""
     used = [function for function in BUILT_IN.values() if function in functions]
     if not used:
         return
@@ -367,7 +378,16 @@ def check_golds(rows: Sequence[Row], functions: Collection[Callable[..., Any]]) 
             by_fault.setdefault(fault, []).append(row)
     for fault, faulty in by_fault.items():
         example = f"{faulty[0].where}: {str(faulty[0]['answer'])[:60]!r}"
-        warn(f"{len(faulty)} of {len(rows)} answers {fault}. The first is at {example}")
+        message = f"{len(faulty)} of {len(rows)} answers {fault}. The first is at {example}"
+        if len(faulty) > most * len(rows) and fault != MUST_BE_SPELLED:
+            raise UserError(f"{message}. To train on them even so, raise max_dropped")
+        warn(message)
+
+
+MUST_BE_SPELLED = (
+    "are formulas or have leading zeros, so a reply must spell them exactly; "
+    "rewards={math_answer: 1} accepts any equal form"
+)
 
 
 def gold_fault(gold: Any, knows_algebra: bool) -> str | None:
@@ -388,8 +408,5 @@ def gold_fault(gold: Any, knows_algebra: bool) -> str | None:
     if not text or not matches(f"<answer>{text}</answer>", gold):
         return "can be matched by no reply, not even by a copy of them"
     if not knows_algebra and re.search(r"[\\^=]|^0\d+$", text):
-        return (
-            "are formulas or have leading zeros, so a reply must spell them exactly; "
-            "rewards={math_answer: 1} accepts any equal form"
-        )
+        return MUST_BE_SPELLED
     return None

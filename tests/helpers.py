@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from plainloop import common
-from plainloop.inputs.tools import Session
+from plainloop.inputs import file_formats
+from plainloop.inputs.calls import Session
 from plainloop.models import sampler
 from plainloop.models.audio import sampler as flow
 from plainloop.models.decoder import LM
@@ -24,8 +25,8 @@ from plainloop.plumbing.launch import run_main
 from plainloop.plumbing.messages import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
-SCRIPTS = ["sft", "grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
-REWARDED = SCRIPTS[1:]
+REWARDED = ["grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
+SCRIPTS = ["sft", *REWARDED, "distill", "reward_model", "kto"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOGPROBS = LM.logprobs  # a test may patch it
 CPU = torch.device("cpu")
@@ -34,6 +35,9 @@ SMALL = {
     "sft": "sft_char width=16 layers=1 rows_per_step=5 max_new_tokens=4 lr_warmup=0 lr_decay=none",
     "grpo": "grpo_char width=16 layers=1 prompts_per_step=2 group_size=4 max_new_tokens=8",
     "lm_dpo": "lm_dpo_weighted width=16 layers=1 pairs_per_step=5 max_new_tokens=8 pool_size=4",
+    "kto": "kto_char width=16 layers=1 rows_per_step=5 max_new_tokens=8 pool_size=4",
+    "reward_model": "reward_model_char width=16 layers=1 pairs_per_step=5 max_new_tokens=8",
+    "distill": "distill_char width=16 layers=1 prompts_per_step=5 max_new_tokens=8 lr_decay=none",
     "flow_dpo": "flow_dpo_online prompts_per_step=2 group_size=3 euler_steps=2 eval_euler_steps=2",
     "flow_grpo": "flow_grpo_tiny prompts_per_step=2 group_size=3 euler_steps=3 eval_euler_steps=2",
     "reinforce": "reinforce_char width=16 prompts_per_step=2 group_size=4 max_new_tokens=4",
@@ -42,6 +46,9 @@ EVERY = "steps=4 warm_steps=12 warm_batch=8 eval_size=2 eval_every=2 save_every=
 SMALL = {script: f"{words} {EVERY}".split() for script, words in SMALL.items()}
 SMALL["grpo"] += [VARIED]
 SMALL["lm_dpo"] += [VARIED, "quality_gate=null"]
+SMALL["kto"] += [VARIED]
+SMALL["reward_model"] += [VARIED, "lr_decay=none"]
+SMALL["distill"] += [f"teacher={ROOT}/tests/released/ea382a5/sft/run/final"]
 SMALL["flow_dpo"] += ["min_gap=0", "draws_per_pair=2", "ema_every=2"]
 SMALL["flow_grpo"] += ["ema_every=2"]
 SMALL["reinforce"] += [VARIED, "search_chains=5", "search_problems=4"]
@@ -80,6 +87,20 @@ def refusal(function, *args):
     del caught
     gc.collect(1)  # the traceback holds the run, and the run holds its folder's lock
     return message
+
+
+def data_of(rows):
+    """A stand-in for a script's Data, for `Rewards`."""
+    return SimpleNamespace(examples=rows, train=rows, held_out=[])
+
+
+def idle_run(script, out_dir, *overrides):
+    """A run whose rewards are all tied, so that it takes its steps and then fails."""
+    assert "made no update" in refusal(run, script, out_dir, *overrides)
+
+
+def read_rows(*args, **options):
+    return list(file_formats.read_rows(*args, **options))
 
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -206,4 +227,4 @@ def euler(model, prompts, x, guidance, steps):
 
 def prompt_ids(tokenizer, prompt, system="", chat="auto", **arguments):
     prompt = tokenizer.prepare(prompt, system, chat)
-    return tokenizer.encode_formatted(tokenizer.prompt_text(prompt, arguments), prompt)
+    return tokenizer.prompt_ids(prompt, arguments)

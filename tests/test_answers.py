@@ -151,7 +151,7 @@ def test_math_answer_knows_equal_forms():
 
 def warnings(capsys, golds, function=answers.answer):
     rows = [Row({"answer": gold}, f"line {n}") for n, gold in enumerate(golds, start=1)]
-    check_golds(rows, [function])
+    check_golds(rows, [function], 1)
     return capsys.readouterr().err
 
 
@@ -168,7 +168,7 @@ def test_golds_that_no_reply_could_match_are_counted_at_the_start(capsys):
 
 def test_math_answer_names_its_extra_at_the_start(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
-    assert ".[math]" in refusal(check_golds, [], [math_answer])
+    assert ".[math]" in refusal(check_golds, [], [math_answer], 1)
 
 
 def test_a_rare_right_answer_pays_one_over_its_share():

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +11,11 @@ import grpo
 import lm_dpo
 import sft
 from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.sft_examples import load_examples
-from plainloop.models import loading, sampler
+from plainloop.models import sampler
 from plainloop.models.tokenizer import HFTokenizer
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.plugins import load_task
 
 WEATHER = {
     "type": "function",
@@ -63,12 +62,15 @@ def prepared(tmp_path, request):
 
 
 def set_up(script, cfg):
-    if script is not sft:
-        return script.Setup(cfg)
-    task = load_task(cfg.task)
-    tokenizer = loading.load_tokenizer(cfg, task)
-    train, _ = load_examples(cfg, task, tokenizer)
-    return SimpleNamespace(train=train, encoder=Encoder(cfg, tokenizer))
+    if script is sft:
+        encoder = Encoder(cfg)
+        data = load_examples(encoder)
+    else:
+        setup = (Preferences if script is lm_dpo else script.Setup)(cfg)
+        encoder, data = setup.encoder, setup.data
+        if script is lm_dpo:
+            setup.pairs("training", None)
+    return SimpleNamespace(train=data.train, encoder=encoder, tokenizer=encoder.tokenizer)
 
 
 def text_of(setup, ids):
@@ -132,8 +134,9 @@ def test_sft_teaches_every_reply_with_its_end_token_and_nothing_else(
     words = [f"model={tmp_path / template}", f"data={data}", "eval_every=0"]
     setup = set_up(sft, load_config(sft.Config, ["sft_hf", *words, f"out_dir={tmp_path}/r"]))
     [example] = setup.train
-    assert example.prompt + example.rest == theirs.apply_chat_template(messages, return_dict=False)
-    shown = setup.encoder.marked(example.rest, example.taught)
+    whole = theirs.apply_chat_template(messages, return_dict=False)
+    assert example.prompt_ids + example.replies[0] in (whole, whole[:-1])  # less a last line break
+    shown = setup.encoder.marked(example.replies[0], example.taught)
     assert re.findall(r"(?s)\[\[(.*?)\]\]", shown) == expected
 
 
@@ -145,8 +148,8 @@ def test_sharegpts_calls_are_taught_and_its_observations_are_not(prepared):
     row |= {"tools": json.dumps([WEATHER["function"]]), "system": "You forecast."}
     setup = prepared(sft, [row], template="qwen2_5")
     [example] = setup.train
-    shown = setup.encoder.with_reply(example.prompt, [])
-    shown += setup.encoder.marked(example.rest, example.taught)
+    shown = text_of(setup, example.prompt_ids)
+    shown += setup.encoder.marked(example.replies[0], example.taught)
     assert "You forecast." in shown and "Today's weather" in shown and "drizzle" in shown
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Malmö"}}\n</tool_call>'
     assert re.findall(r"(?s)\[\[(.*?)<\|im_end\|>\]\]", shown) == [call, "A little."]
@@ -169,7 +172,8 @@ def test_sft_layouts(row, shown, prepared, capsys):
 def test_sft_cuts_and_drops_long_rows_with_a_count(prepared, capsys):
     rows = [{"prompt": "a" * n, "completion": "bbbb"} for n in (2, 6, 7, 9)]
     assert [
-        len(example.prompt + example.rest) for example in prepared(sft, rows, "max_length=8").train
+        len(example.prompt_ids + example.replies[0])
+        for example in prepared(sft, rows, "max_length=8", "max_dropped=0.8").train
     ] == [7, 8, 8]
     warned = capsys.readouterr().err
     assert "2 cut to max_length=8" in warned and "1 dropped" in warned
@@ -189,21 +193,22 @@ def test_an_unread_column_is_named_and_prompt_template_brings_it_in(script, prep
 def test_options_get_letters_and_an_index_means_its_letter(prepared):
     row = {"q": "Pick.", "options": ["fig", "yam", "oat"], "gold": {"index": 1}}
     setup = prepared(grpo, [row], r"prompt_template={q}\n{options}", "answer_column=gold.index")
-    assert text_of(setup, setup.train[0].prompt) == "Pick.\nA. fig\nB. yam\nC. oat"
-    assert setup.train[0].row["answer"] == "B"
+    assert text_of(setup, setup.train[0].prompt_ids) == "Pick.\nA. fig\nB. yam\nC. oat"
+    assert setup.train[0]["answer"] == "B"
     assert "did you mean options" in refusal(prepared, grpo, [row], "prompt_template={option}")
 
 
-def test_pictures_and_verdicts_are_named(prepared, capsys):
-    prepared(grpo, [{"prompt": "What is this?", "answer": "a fig", "image": "fig.png"}])
-    assert "will not see the column image" in capsys.readouterr().err
+def test_pictures_and_verdicts_are_refused(prepared):
+    row = {"prompt": "What is this?", "answer": "a fig", "image": "fig.png"}
+    assert "ignore_columns=[image]" in refusal(prepared, grpo, [row])
+    assert len(prepared(grpo, [row], "ignore_columns=[image]").train) == 1
     row = {"prompt": "Greet me.", "completion": "Go away.", "label": False}
     assert "good or bad" in refusal(prepared, grpo, [row])
 
 
 def test_verls_rows_have_their_answer(prepared):
     row = {"prompt": [said("user", "6 * 7?")], "reward_model": {"ground_truth": "42"}}
-    assert prepared(grpo, [row]).train[0].row["answer"] == "42"
+    assert prepared(grpo, [row]).train[0]["answer"] == "42"
 
 
 @pytest.mark.slow
@@ -229,9 +234,9 @@ def test_verls_rows_have_their_answer(prepared):
 )
 def test_pair_layouts_keep_their_system_text(row, prepared, capsys):
     setup = prepared(lm_dpo, [row], template="qwen2_5")
-    [pair] = setup.pairs["training"]
-    assert text_of(setup, pair.prompt).startswith("<|im_start|>system\nBe kind.<|im_end|>")
-    assert [text_of(setup, ids).split("<")[0] for ids in (pair.chosen, pair.rejected)] == [
+    [pair] = setup.train
+    assert text_of(setup, pair.prompt_ids).startswith("<|im_start|>system\nBe kind.<|im_end|>")
+    assert [text_of(setup, ids).split("<")[0] for ids in pair.replies] == [
         "Good day",
         "What",
     ]
@@ -244,9 +249,9 @@ def test_a_reply_may_be_a_tool_call(content, prepared):
     row = {"prompt": CHAT, "tools": [WEATHER], "rejected": [said("assistant", "No idea.")]}
     row["chosen"] = [said("assistant", content, tool_calls=[CALL])]
     setup = prepared(lm_dpo, [row], template="qwen2_5")
-    [pair] = setup.pairs["training"]
-    assert "Today's weather" in text_of(setup, pair.prompt)
-    assert '"city": "Malmö"' in text_of(setup, pair.chosen)
+    [pair] = setup.train
+    assert "Today's weather" in text_of(setup, pair.prompt_ids)
+    assert '"city": "Malmö"' in text_of(setup, pair.replies[0])
 
 
 @pytest.mark.slow
@@ -257,9 +262,11 @@ def test_a_trained_reply_keeps_its_reasoning(prepared):
         "rejected": "<think>Add.</think>13",
     }
     setup = prepared(lm_dpo, [row], template="deepseek_r1_distill")
-    [pair] = setup.pairs["training"]
-    whole = text_of(setup, pair.prompt + pair.chosen)
-    assert "Six sevens.</think>42" in text_of(setup, pair.chosen) and whole.count("<think>") == 1
+    [pair] = setup.train
+    whole = text_of(setup, pair.prompt_ids + pair.replies[0])
+    assert (
+        "Six sevens.</think>42" in text_of(setup, pair.replies[0]) and whole.count("<think>") == 1
+    )
 
 
 @pytest.mark.slow
@@ -267,25 +274,26 @@ def test_template_arguments_are_booleans_and_a_rows_own_win(prepared):
     rows = [{"prompt": "a"}, {"prompt": "b", "chat_template_kwargs": {"enable_thinking": True}}]
     words = ["chat_template_kwargs={enable_thinking: false}", VARIED]
     setup = prepared(grpo, rows, *words, template="qwen3")
-    assert ["</think>" in text_of(setup, problem.prompt) for problem in setup.train] == [
+    assert ["</think>" in text_of(setup, problem.prompt_ids) for problem in setup.train] == [
         True,
         False,
     ]
 
 
 @pytest.mark.slow
-def test_what_a_template_leaves_out_is_counted(prepared, capsys):
-    prepared(grpo, [{"prompt": WITH_TOOLS, "tools": [WEATHER]}], VARIED, template="phi3")
-    warned = capsys.readouterr().err
-    assert all(f"1 with {lost} left out" in warned for lost in ("tool calls", "the tools"))
-    assert "a message of the role tool" in warned
+def test_what_a_template_leaves_out_is_refused(prepared):
+    def phi3(row):
+        return prepared(grpo, [row], VARIED, template="phi3")
+
+    assert "leaves out its tools" in refusal(phi3, {"prompt": CHAT, "tools": [WEATHER]})
+    assert "leaves out its" in refusal(phi3, {"prompt": WITH_TOOLS})
 
 
 @pytest.mark.slow
 def test_only_turn_markers_mean_that_a_prompt_is_formatted(prepared, capsys):
     prompts = ["What does <filename> mean?", "<|im_start|>user\nHi<|im_end|>\n"]
     setup = prepared(grpo, [{"prompt": prompt} for prompt in prompts], VARIED, template="smollm2")
-    first, second = (text_of(setup, problem.prompt) for problem in setup.train)
+    first, second = (text_of(setup, problem.prompt_ids) for problem in setup.train)
     assert first.endswith("assistant\n") and second == prompts[1]
     assert "1 taken as already formatted" in capsys.readouterr().err
 
@@ -303,17 +311,3 @@ def test_the_templates_end_of_turn_stops_sampling_and_rewards_see_special_tags(s
     ids = tokenizer.encode("<filename>a<|im_end|>more")
     reply = sampler.completion(tokenizer, [], ids, [0.0] * len(ids), [0.0] * len(ids))
     assert (reply.text, reply.finished) == ("<filename>a", True)
-
-
-def test_levels_that_are_all_different_cost_no_table(prepared):
-    rows = [{"prompt": "a", "answer": 1, "level": i / 7} for i in range(3000)]
-    peaks = []
-    for count in (1500, 3000):
-        tracemalloc.start()
-        setup = prepared(grpo, rows[:count], "curriculum_steps=2")
-        cfg = grpo.Config(curriculum_steps=2)
-        sizes = [len(grpo.unlocked(cfg, setup.train, step)) for step in (1, 3, 10**6)]
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        assert sizes == [1, 2, count]
-    assert peaks[1] < 2.5 * peaks[0]  # a list of the rows for each level would take four times

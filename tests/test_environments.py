@@ -70,8 +70,8 @@ def play(smol, tmp_path, monkeypatch):
             ]
 
         rngs = [common.rng(0, "test", i) for i in range(len(scripts))]
-        rows = [setup.train[0].row] * len(scripts)
-        episodes = setup.environment.play(setup.encoder, rows, rngs, scripted)
+        rows = [setup.data.train[0]] * len(scripts)
+        episodes = setup.environment.play(rows, rngs, scripted)
         return setup, episodes, setup.environment.score(setup.rewards, rows, episodes, 0, ())
 
     yield play

@@ -5,9 +5,8 @@ import gzip
 import json
 
 import pytest
-from helpers import refusal, write_rows
+from helpers import read_rows, refusal, write_rows
 
-from plainloop.inputs.file_formats import read_rows
 from plainloop.inputs.row import Row
 
 
@@ -72,11 +71,10 @@ def test_a_table_or_json_may_be_named_txt(text, tmp_path):
     assert read_rows(tmp_path / "a.txt") == [{"prompt": "a", "answer": "1"}]
 
 
-def test_a_prompt_that_looks_like_a_header_loses_no_line(tmp_path, capsys):
+def test_a_prompt_that_looks_like_a_header_loses_no_line(tmp_path):
     lines = ["Name a bird.", "Define: idea, problem, plan", "Name a fish."]
     (tmp_path / "a.txt").write_text("\n".join(lines))
     assert prompts(tmp_path / "a.txt") == lines
-    assert "If line 2 is the header" in capsys.readouterr().err
 
 
 def test_a_header_may_be_known_by_the_callers_columns(tmp_path):

@@ -10,6 +10,7 @@ from helpers import (
     ROOT,
     call,
     euler,
+    idle_run,
     lines,
     logged,
     outcome,
@@ -92,7 +93,7 @@ def test_the_reward_hears_what_the_codec_was_told(rate):
 def test_rollout_evaluation_and_sample_decode_a_latent_alike(tmp_path, monkeypatch):
     latent = torch.randn(1, *TinyFlow.latent_shape) * 0.5
     monkeypatch.setattr(flow, "euler", lambda velocity, x, times: latent.expand_as(x))
-    run("flow_dpo", tmp_path, "steps=1")
+    idle_run("flow_dpo", tmp_path, "steps=1")
     call("flow_dpo", tmp_path / "config.yaml", "mode=sample", "prompt=a beep")
     codec = Codec(16000)
     codec.load_state_dict(

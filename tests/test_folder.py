@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from test_released import FIRST, copy_of
 
 import grpo
-import sft
+from plainloop.models import sampler
 from plainloop.plumbing import folder as folders
 from plainloop.plumbing import messages, settings
 from plainloop.plumbing.config import load_config
@@ -235,9 +235,9 @@ def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
     folder = run("sft", tmp_path / "run").folder
     (tmp_path / "questions.txt").write_text("Spell out 12:\n")
     asked = []
-    generate = sft.generate
+    generate = sampler.generate
     monkeypatch.setattr(
-        sft,
+        sampler,
         "generate",
         lambda *args, **keys: asked.extend(args[2]) or generate(*args, **keys),
     )

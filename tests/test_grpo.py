@@ -10,6 +10,7 @@ from helpers import (
     assert_same_gradient,
     call,
     gradients,
+    idle_run,
     lines,
     logged,
     refusal,
@@ -53,7 +54,7 @@ def scored(monkeypatch):
 def test_sampled_ids_reach_the_loss_without_being_encoded_again(tmp_path, monkeypatch, scored):
     spelled = [*b"<calc>", 256]  # the canonical split is one token
     replay(monkeypatch, lambda n, prompt: spelled)
-    run("grpo", tmp_path, "steps=1", "eval_every=0")
+    idle_run("grpo", tmp_path, "steps=1", "eval_every=0")
     assert scored == [spelled] * 16  # under the reference, and under the policy
 
 
@@ -185,7 +186,7 @@ def test_hitting_the_length_cap_warns_once_by_key(tmp_path, capsys):
     words = ["max_new_tokens=1", "warm_steps=0"]
     run("grpo", tmp_path / "fixed length", *words)
     assert "max_new_tokens" not in capsys.readouterr().err
-    run("grpo", tmp_path / "no signal", *words, "rewards={accuracy: 1}")
+    idle_run("grpo", tmp_path / "no signal", *words, "rewards={accuracy: 1}")
     assert capsys.readouterr().err.count("max_new_tokens=1") == 1
 
 
@@ -207,7 +208,6 @@ def test_a_task_of_the_users(tmp_path):
         "grpo",
         tmp_path,
         f"task={ROOT}/docs/examples/my_task.py",
-        "rewards={}",
         "warm_steps=150",
         "max_new_tokens=16",
         "eval_size=20",

@@ -8,11 +8,10 @@ import sys
 import tracemalloc
 
 import pytest
-from helpers import SCRIPTS, arguments, refusal, run
+from helpers import SCRIPTS, arguments, read_rows, refusal, run
 
 import grpo
 from plainloop.inputs import file_formats as files
-from plainloop.inputs.file_formats import read_rows
 from plainloop.models import loading
 from plainloop.models.audio import loading as audio
 from plainloop.plumbing.config import load_config
@@ -88,7 +87,6 @@ BROKEN = [
     ("a.jsonl", b'{"a": ' + b"[" * 100_000, "nested deeper"),
     ("a.jsonl", b'{"a": ' + b"[" * 40 + b"]" * 40 + b"}", "nested deeper"),
     ("a.json", b'[{"prompt": "a"},\n', "never closed"),
-    ("a.jsonl", b"", "has no rows"),
     ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cut short"),
     ("a.csv", b"prompt,answer\nok,1\ncaf\xe9,2\n", "line 3: the text is not valid Unicode"),
     ("a.csv", b"title\nprompt,answer\none, two,3\n", "line 3: 3 cells under 2 columns"),
@@ -191,6 +189,8 @@ def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypat
         "weights" if script.startswith("flow") else "adapter",
     ):
         assert refusal(run, script, tmp_path / "run", f"{key}=./no/such/thing").startswith(key)
+    (tmp_path / "rows.jsonl").write_text("")
+    assert "has no rows" in refusal(run, script, tmp_path / "run", f"data={tmp_path}/rows.jsonl")
     gone = refusal(run, script, tmp_path / "run", "rewards={gone.py:f: 1}")
     assert ("no rewards" if script == "sft" else "no Python file") in gone
     assert not (tmp_path / "run").exists()

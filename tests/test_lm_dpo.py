@@ -21,12 +21,15 @@ from helpers import (
 
 import lm_dpo
 from lm_dpo import Config, pick_pairs
-from plainloop.inputs.dpo_pairs import encode_pairs, preference_row
-from plainloop.inputs.encoding import Encoder
+from plainloop.inputs import batching, preferences
+from plainloop.inputs.dpo_pairs import preference_row
+from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing.config import load_config
 from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.plugins import load_task
 from plainloop.tasks import sentiment
 
 PAIRS = [
@@ -83,12 +86,13 @@ def test_a_bad_weight_is_refused_by_line(bad, tmp_path):
 
 
 def test_the_reference_is_not_asked_again_in_later_epochs(tmp_path, monkeypatch):
-    asked, logprobs = [], lm_dpo.pair_logprobs
-    monkeypatch.setattr(
-        lm_dpo,
-        "pair_logprobs",
-        lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p),
-    )
+    asked, logprobs = [], batching.reply_logprobs
+    for module in (lm_dpo, batching):
+        monkeypatch.setattr(
+            module,
+            "reply_logprobs",
+            lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p),
+        )
     data = write_rows(tmp_path / "rows.jsonl", PAIRS)
     run(
         "lm_dpo",
@@ -108,20 +112,14 @@ def test_pairing():
         ["a b", "a b", "a c", "x y", "z z", "z", "q"],
         [0.9, 1.0, 0.8, 0.7, 0.1, 0.0, 0.2],
     )
-    weighted = Config(weighting="deviation")
-    assert pick_pairs(Config(), texts, rewards, "plain") == [(1, 5, 1.0)]
-    assert pick_pairs(Config(), texts, rewards, "divpo") == [(3, 4, 1.0)]
-    picks = pick_pairs(
-        weighted, texts, rewards, "multi"
-    )  # mean distances among the good: 1/2, 1/2, 2/3, 1
+    weighted = Config(weighting="deviation", pairing="multi")
+    assert pick_pairs(Config(), texts, rewards) == [(1, 5, 1.0)]
+    assert pick_pairs(Config(pairing="divpo"), texts, rewards) == [(3, 4, 1.0)]
+    picks = pick_pairs(weighted, texts, rewards)  # mean distances among the good: 1/2, 1/2, 2/3, 1
     assert [pick[:2] for pick in picks] == [(0, 4), (1, 5), (2, 6), (3, 4)]
     assert [pick[2] for pick in picks] == pytest.approx([0, 0, 1 / 3, 1])
-    assert pick_pairs(weighted, ["a", "b", "c"], [1, 1, 0], "multi") == [(0, 2, 0.5), (1, 2, 0.5)]
-    assert (
-        pick_pairs(Config(), texts, [0.5] * 7, "plain")
-        == pick_pairs(Config(quality_gate=2), texts, rewards, "multi")
-        == []
-    )
+    assert pick_pairs(weighted, ["a", "b", "c"], [1, 1, 0]) == [(0, 2, 0.5), (1, 2, 0.5)]
+    assert pick_pairs(Config(quality_gate=2, pairing="multi"), texts, rewards) == []
 
 
 def test_an_unknown_variant_raises():
@@ -144,13 +142,6 @@ def prompts(tmp_path):
     return f"data={write_rows(tmp_path / 'prompts.jsonl', rows)}"
 
 
-def watch(monkeypatch, function):
-    """The last argument of each call of one of lm_dpo's functions: the split or the purpose."""
-    calls, original = [], getattr(lm_dpo, function)
-    monkeypatch.setattr(lm_dpo, function, lambda *args: calls.append(args[-1]) or original(*args))
-    return calls
-
-
 def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
     prompts, tmp_path, monkeypatch
 ):
@@ -159,13 +150,14 @@ def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
             raise UserError("stopped")
 
         with monkeypatch.context() as patch:
-            patch.setattr(lm_dpo, "pair_weights", stop)
+            patch.setattr(lm_dpo, "weights_of", stop)
             assert refusal(run, "lm_dpo", folder, prompts) == "stopped"
 
     run("lm_dpo", tmp_path / "whole", prompts)
     stop_before_the_first_step(tmp_path / "same")
     stop_before_the_first_step(tmp_path / "other")
-    made = watch(monkeypatch, "make_pairs")
+    made = []
+    monkeypatch.setattr(preferences, "say", lambda text: made.append(text.split()[1]))
     run("lm_dpo", tmp_path / "same", prompts)
     assert outcome(tmp_path / "same") == outcome(tmp_path / "whole")
     call("lm_dpo", tmp_path / "same", "mode=eval")
@@ -175,13 +167,11 @@ def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
     assert made == ["training", "held-out", "held-out"]
 
 
-def test_a_mode_encodes_only_the_pairs_that_it_needs(tmp_path, monkeypatch):
+def test_eval_writes_each_held_out_pair_with_its_margin(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", PAIRS)
     folder = run("lm_dpo", tmp_path / "run", f"data={data}").folder
-    encoded = watch(monkeypatch, "encode_pairs")
     for mode in ("sample", "export", "eval"):
         call("lm_dpo", folder, f"mode={mode}")
-    assert encoded == ["held-out"]
     (sample,) = lines(folder / "eval_samples.jsonl")
     assert {key: sample[key] for key in PAIRS[0]} in PAIRS
     assert sample["margin"] == json.loads((folder / "eval.json").read_text())["margin"]
@@ -195,8 +185,7 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
     # Greedy replies of one token: their KL can be read off the two models' next-token logits.
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
     models = [
-        load(cfg, lm_dpo.load_task(cfg.task), CPU)
-        for load in (loading.load_model, loading.starting_model)
+        load(cfg, load_task(cfg.task), CPU) for load in (loading.load_model, loading.starting_model)
     ]
     samples = lines(folder / "eval_samples.jsonl")
     assert len(samples) == 2
@@ -318,7 +307,7 @@ def test_an_implicit_prompt_ends_at_the_last_shared_marker():
     assert (parsed["prompt"], parsed["chosen"], parsed["rejected"]) == (prompt, chosen, rejected)
 
 
-def test_drops_and_cuts_are_counted_and_kept_pairs_have_tokens_on_both_sides(capsys):
+def test_drops_and_cuts_are_counted_and_kept_pairs_have_tokens_on_both_sides(tmp_path, capsys):
     texts = [
         ("p", "a", "b"),
         ("p", "a", "a"),
@@ -327,12 +316,10 @@ def test_drops_and_cuts_are_counted_and_kept_pairs_have_tokens_on_both_sides(cap
         ("p", "a" * 9, "b"),
         ("p", "x" * 9, "x" * 10),
     ]
-    rows = [
-        preference_row(Row({"prompt": p, "chosen": c, "rejected": r}, f"line {n}"))
-        for n, (p, c, r) in enumerate(texts, 1)
-    ]
-    pairs = encode_pairs(Encoder(Config(max_length=8), CharTokenizer()), rows, "training")
-    assert [(p.prompt, p.chosen, p.rejected) for p in pairs] == [
+    rows = [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in texts]
+    words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "max_length=8", "max_dropped=0.9"]
+    cfg = load_config(Config, arguments("lm_dpo", tmp_path / "run", *words, "eval_every=0"))
+    assert [(p.prompt_ids, *p.replies) for p in Preferences(cfg).data.train] == [
         ([112], [97, 256], [98, 256]),
         ([112], [97] * 7, [98, 256]),
     ]

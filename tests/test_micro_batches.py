@@ -10,6 +10,10 @@ UNEVEN = "max_new_tokens=30 warm_steps=120 lora_rank=2 lora_dropout=0.2"  # repl
 CASES = [
     ("sft", ""),
     ("lm_dpo", ""),
+    ("kto", ""),
+    ("reward_model", ""),
+    ("distill", UNEVEN),
+    ("grpo", f"{UNEVEN} minibatches=2 dynamic_sampling=true loss=cispo"),
     *[("grpo", f"{UNEVEN} average={kind}") for kind in ("token", "sequence", "constant")],
     ("flow_dpo", ""),
     ("flow_grpo", ""),

@@ -169,6 +169,7 @@ def test_one_over_long_prompt_is_dropped_and_counted(script, base, tmp_path, cap
     words = [f"model={base}", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "steps=1"]
     words += ["eval_every=0", "max_new_tokens=4", f"out_dir={tmp_path}/run", "device=cpu"]
     words += [VARIED] if script != "sft" else []
+    words += ["max_dropped=0.5"]
     if script == "reinforce":
         from test_families import STRATEGIES
 

@@ -25,7 +25,7 @@ from reinforce import ANSWER, NO_EDGE, SUMMARIZE, Graph
 def parts(tmp_path, *words):
     cfg = load_config(reinforce.Config, arguments("reinforce", tmp_path, *words))
     setup = reinforce.Setup(cfg)
-    model = loading.load_model(cfg, setup.task, CPU)
+    model = loading.load_model(cfg, setup.encoder.task, CPU)
     return cfg, setup, model, reinforce.Controller(cfg.width, cfg.controller_width)
 
 
@@ -132,7 +132,7 @@ def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
                 {k: v.clone() for k, v in controller.state_dict().items()},
             )
         )
-        return metrics | {"reward": next(scores) if rows is setup.held_out else 0}, samples
+        return metrics | {"reward": next(scores) if rows is setup.data.held_out else 0}, samples
 
     monkeypatch.setattr(reinforce, "evaluate", scripted)
     cfg = run(

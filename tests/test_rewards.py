@@ -7,7 +7,19 @@ import textwrap
 
 import pytest
 import torch
-from helpers import REWARDED, call, lines, logged, outcome, refusal, run, tool_session, write_rows
+from helpers import (
+    REWARDED,
+    call,
+    data_of,
+    idle_run,
+    lines,
+    logged,
+    outcome,
+    refusal,
+    run,
+    tool_session,
+    write_rows,
+)
 
 import grpo
 from plainloop import common
@@ -39,7 +51,7 @@ def no_leftover_modules():
 
 def score(names, texts=("a", "bb"), row=None, **keys):
     rows = [Row(row or {"prompt": "p"}, f"line {n}") for n in range(len(texts))]
-    rewards = Rewards(grpo.Config(rewards=dict.fromkeys(names, 1.0), **keys), None, rows)
+    rewards = Rewards(grpo.Config(rewards=dict.fromkeys(names, 1.0), **keys), None, data_of(rows))
     return rewards.score_text(rows, [sampler.Completion([], [], [], text, True) for text in texts])
 
 
@@ -65,7 +77,7 @@ def test_async_parts_share_one_loop_and_run_together(tmp_path):
             meeting.put_nowait(1)
             return [0] * len(texts)
     """
-    run("grpo", tmp_path / "run", reward_key(tmp_path, source, "judge", "partner"))
+    idle_run("grpo", tmp_path / "run", reward_key(tmp_path, source, "judge", "partner"))
     assert logged(tmp_path / "run", "reward") == [1, 1, 1, 1]
 
 
@@ -133,7 +145,7 @@ def test_trls_own_reward_by_module_name(tmp_path):
     name = "trl.rewards:think_format_reward"
     records = score([name], ["<think>a</think>b", "b"], reward_messages=True)
     assert [record["reward"] for record in records] == [1, 0]
-    run("grpo", tmp_path, f"rewards={{{name}: 1}}", "reward_messages=true", *QUICK)
+    idle_run("grpo", tmp_path, f"rewards={{{name}: 1}}", "reward_messages=true", *QUICK)
     assert logged(tmp_path, "reward/think_format_reward") == [0, 0]
 
 
@@ -283,7 +295,7 @@ def test_reinforce_tells_rewards_its_real_length_and_logs_the_baseline_that_it_u
     source = "def f(texts, trainer_state): return [trainer_state.max_steps] * len(texts)"
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": str(i)} for i in range(6)])
     words = [f"data={data}", "epochs=1", "eval_every=0", "baseline=leave_one_out"]
-    run("reinforce", tmp_path / "run", reward_key(tmp_path, source), *words)
+    idle_run("reinforce", tmp_path / "run", reward_key(tmp_path, source), *words)
     assert logged(tmp_path / "run", "reward") == logged(tmp_path / "run", "baseline") == [3, 3, 3]
 
 

@@ -30,6 +30,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 from plainloop.plumbing import storage
+from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.run import Run
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
         list(folder.glob("export/*.safetensors"))
         and "no finished run" not in capsys.readouterr().err
     )
-    assert not (tmp_path / "empty").exists()
+    assert {path.name for path in tmp_path.glob("empty/*")} <= {"rows"}  # no new warm start
 
 
 @every_script
@@ -186,7 +187,7 @@ def test_a_full_disk_at_each_write_loses_nothing(script, data, tmp_path, monkeyp
             try:
                 run(script, tmp_path / str(n), *words)
                 break
-            except OSError as error:
+            except (OSError, UserError) as error:
                 assert "No space left" in str(error)
         gc.collect(1)
         assert not list((tmp_path / str(n)).rglob("*.new"))
@@ -247,15 +248,14 @@ def test_a_step_with_no_signal_moves_nothing(script, tmp_path):
 
 
 @pytest.mark.parametrize("script", REWARDED)
-def test_a_run_that_never_had_a_signal_says_so_and_writes_no_final(script, data, tmp_path, capsys):
+def test_a_run_that_never_had_a_signal_says_so_and_writes_no_final(script, data, tmp_path):
     words = [data, f"rewards={{{ROOT}/tests/rewards.py:constant: 1}}"] + [
         "baseline=leave_one_out"
     ] * (script == "reinforce")
     if script == "lm_dpo":
         assert "no signal" in refusal(run, script, tmp_path / "run", *words)
     else:
-        run(script, tmp_path / "run", *words)
-        assert "never had a signal" in capsys.readouterr().err
+        assert "never a signal" in refusal(run, script, tmp_path / "run", *words)
     assert not (tmp_path / "run/final").exists()
 
 

@@ -3,13 +3,14 @@
 import random
 
 import pytest
-from helpers import refusal
+from helpers import data_of, refusal
 
+from plainloop.inputs.cache import Table
+from plainloop.inputs.calls import Session
 from plainloop.inputs.column_layouts import prompt_row
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import hold_out
-from plainloop.inputs.tools import Session
+from plainloop.inputs.splits import hold_out, prompt_key
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.config import RunConfig
@@ -83,7 +84,7 @@ def test_gate_edit_submit(text, finished, expected):
     rows = [
         Row({"prompt": "p", "submit_command": "git push", "gold_paths": "x.py, src/a.py"}, "here")
     ]
-    score = Rewards(RunConfig(), load_task("shell_edit"), rows).score_text(
+    score = Rewards(RunConfig(), load_task("shell_edit"), data_of(rows)).score_text(
         rows, [Completion([], [], [], text, finished)]
     )[0]
     assert (score["reward/gate"], score["reward/edit"], score["reward/submit"]) == expected
@@ -175,7 +176,9 @@ def test_the_usual_column_names():
 
 
 def test_rows_that_share_a_prompt_are_held_out_together():
-    train, held = hold_out([Row({"prompt": str(i % 50)}, "") for i in range(200)], most=256)
+    train, held = hold_out(
+        Table.of([Row({"prompt": str(i % 50)}, "") for i in range(200)], prompt_key), most=256
+    )
     assert len(held) == 20 and not {row["prompt"] for row in train} & {
         row["prompt"] for row in held
     }

@@ -45,6 +45,7 @@ def grpo_loss(
     clip_high: float = 0.2,
     sequence_ratio: bool = False,
     importance: torch.Tensor | float = 1.0,  # (B, T) corrects for a sampler that is not quite p_old
+    cispo: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns three (B,) tensors: each row's loss, KL and clipped tokens, summed over the row."""
     largest_exponent = 20  # exp(20) is 5e8. Much more would overflow, and spoil the whole gradient
@@ -66,6 +67,11 @@ def grpo_loss(
     clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages[:, None]
     policy_loss = -torch.minimum(plain, clipped) * importance
     was_clipped = (clipped < plain) & mask
+    if cispo:
+        # A rare token, such as "Wait", soon passes the clip and stops learning. CISPO (arXiv
+        # 2506.13585) keeps every token's gradient, A * grad log p, and only caps its weight at 5.
+        policy_loss = -ratio.clamp(max=5).detach() * advantages[:, None] * logp * importance
+        was_clipped = (ratio > 5) & mask
 
     # Why a KL term? A policy that only chases a reward will find its flaws: for a sentiment
     # classifier, "great great great". The term charges it for drifting from the starting model.

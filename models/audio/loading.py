@@ -21,7 +21,7 @@ from plainloop.models.audio.speech import TinySpeech
 from plainloop.models.loading import add_adapter, load_adapter
 from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
-from plainloop.plumbing.messages import UserError, say
+from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.plugins import load_function, users_code
 from plainloop.plumbing.ranks import compute_dtype, rank
 from plainloop.plumbing.settings import (
@@ -53,7 +53,7 @@ class FlowConfig(RunConfig):
     sample_rate: Count = 16000  # of the tiny model `flow`: 16000 or 44100
     warm_steps: Whole = 2000  # supervised steps that make a tiny model, once
     warm_batch: Count = 64  # examples in each step of a tiny model's warm start
-    warm_lr: Positive = 5e-3  # the learning rate of a tiny model's warm start
+    warm_lr: Positive = 5e-3  # the peak learning rate of that warm start, which always uses SOAP
     lora_rank: Whole = 0  # 0 trains every weight that the model has not frozen
     lora_alpha: Positive = 32.0  # the adapter's output is scaled by alpha / rank
     # layer names; empty means all linear layers that are not frozen
@@ -124,15 +124,15 @@ def load_model(cfg: FlowConfig, task: Any, device: torch.device) -> Any:
     network = trained_part(model)
     if cfg.mode == "train":
         return model
-    if not cfg.run_folder.has_final():
+    if not cfg.run_folder.has_result():
         average = Average(model, cfg)
         state = cfg.run_folder.load_unfinished(storage.trainable(model) | average.mean)
         return average.model(state["step"]) if state else model
     if cfg.has_adapter:
-        saved = storage.Saved(cfg.folder / "final/adapter_model.safetensors")
+        saved = storage.Saved(cfg.folder / cfg.result / "adapter_model.safetensors")
         storage.restore(saved, lora.adapter_weights(network))
     else:
-        load_weights(network, cfg.folder / "final/model.safetensors")
+        load_weights(network, cfg.folder / cfg.result / "model.safetensors")
     return model
 
 
@@ -225,12 +225,12 @@ def warm_started(cfg: FlowConfig, task: Any) -> Path:
 
 
 def save_model(cfg: FlowConfig, model: Any, name: str) -> None:
-    """Write final/ (the adapter, if there is one) or export/ (whole weights, for `weights`)."""
+    """Write final/ or best/ (the adapter, if there is one), or export/ (whole weights)."""
     if rank() > 0:
         return
     network = trained_part(model)
     with cfg.run_folder.writing(name) as folder:
-        if name == "final" and cfg.has_adapter:
+        if name != "export" and cfg.has_adapter:
             lora.save_adapter(network, folder, base=cfg.model if cfg.is_pipeline else "")
         else:
             # Buffers are not rounded: they are small, and hold such things as a codec's statistics.
@@ -238,4 +238,3 @@ def save_model(cfg: FlowConfig, model: Any, name: str) -> None:
             dtype = cfg.export_dtype if name == "export" else "float32"
             weights = saving.cast(lora.merged_weights(network), dtype, spared=buffers)
             storage.write_tensors(folder / "model.safetensors", weights)
-    say(f"wrote {cfg.folder / name}")

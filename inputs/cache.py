@@ -1,0 +1,179 @@
+"""Encoded rows, kept on disk. A file is encoded once, and a rank reads only the rows that it uses.
+
+An entry of the cache is a folder, named by a hash of all that decided its contents:
+
+    rows.jsonl    each row with its token ids, on a line
+    index.npy     for each row, three numbers: where its line starts, a hash of its problem, and
+                  a hash of its kind. Rows of one kind have the same columns and the same fate
+
+The index alone is enough to hold rows out, to count what was dropped, and to find an example.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import mmap
+import os
+import shutil
+import tempfile
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plainloop.inputs.file_formats import dataset_rows
+from plainloop.inputs.row import Row
+from plainloop.plumbing import storage
+from plainloop.plumbing.messages import UserError, progress
+from plainloop.plumbing.ranks import gather, shard, world_size
+
+Key = Callable[[Row], str]  # rows with one key are one problem
+PLACE, PROBLEM, KIND = range(3)  # the columns of an index
+CHUNK = 64  # rows that each rank encodes before they are gathered
+A_DAY = 24 * 3600
+
+
+def hashed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+
+
+def hashes(row: Row, same: Key) -> list[int]:
+    kind = [list(row), list(filter(row.first, row)), sorted(row.used), row.notes, row.dropped]
+    return [hashed(same(row)), hashed(str([kind, len(row.replies)]))]
+
+
+class Table(Sequence[Row]):
+    """A list of rows that holds only an index. `read` gives the row at a place."""
+
+    def __init__(self, read: Callable[[int], Row], index: np.ndarray) -> None:
+        self.read = read
+        self.index: Any = index
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], same: Key) -> "Table":
+        """Of rows that are in memory already."""
+        index = [[place, *hashes(row, same)] for place, row in enumerate(rows)]
+        return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, 3))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, which: Any) -> Any:
+        """A number gives a row. A slice or a mask gives a smaller table."""
+        if isinstance(which, slice | np.ndarray):
+            return Table(self.read, self.index[which])
+        return self.read(int(self.index[which, PLACE]))
+
+    def kinds(self) -> list[tuple[Row, np.ndarray]]:
+        """For each kind of row, in the file's order: the first such row, and all their numbers."""
+        order = np.argsort(self.index[:, KIND], kind="stable")
+        starts = np.flatnonzero(np.diff(self.index[order, KIND], prepend=-1))
+        groups = sorted(np.split(order, starts)[1:], key=lambda numbers: numbers[0])
+        return [(self[numbers[0]], numbers) for numbers in groups]
+
+    def usable(self) -> "Table":
+        """Without the rows that were dropped."""
+        is_kept = np.ones(len(self), bool)
+        for row, numbers in self.kinds():
+            is_kept[numbers] = not row.dropped
+        return self[is_kept]
+
+
+def cached(
+    recipe: Any,  # all that decides the result
+    rows: Iterable[Row],  # read only if the cache lacks them
+    prepare: Callable[[Row], list[Row]],
+    same: Key,
+) -> Table:
+    """Every rank must call this. They share the work, and one on each machine writes."""
+    name = hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
+    folder = storage.cache_folder() / "rows" / name
+    if not all(gather([folder.exists()])):
+        lines = encoded_together(iter(rows), prepare, same)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            write(folder, lines)
+        for _ in lines:  # the other ranks only do their share
+            pass
+        gather([])
+
+    with (folder / "rows.jsonl").open("rb") as file:
+        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(start: int) -> Row:
+        return Row.from_line(text[start : text.find(b"\n", start)])
+
+    return Table(read, np.load(folder / "index.npy", mmap_mode="r"))
+
+
+def encoded_together(
+    rows: Iterator[Row], prepare: Callable[[Row], list[Row]], same: Key
+) -> Iterator[Any]:
+    """[line, problem, kind] for every row in order, on every rank."""
+    chunks = iter(lambda: list(itertools.islice(rows, CHUNK * world_size())), [])
+    for chunk in progress(chunks, f"encoding rows, {CHUNK * world_size()} at a time"):
+        mine: list[Any] = []
+        try:
+            for i in shard(len(chunk)):
+                mine += [[row.as_line(), *hashes(row, same)] for row in prepare(chunk[i])]
+        except UserError as error:  # all ranks must name the same row: the first that is bad
+            mine.append(str(error))
+        for entry in gather(mine):
+            if isinstance(entry, str):
+                raise UserError(entry)
+            yield entry
+
+
+def write(folder: Path, lines: Iterator[Any]) -> None:
+    """The entry is made under another name and then renamed, so it is whole or is not there."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for left in folder.parent.glob("unfinished-*"):  # by a process that was killed
+            with contextlib.suppress(OSError):
+                if time.time() - (left / "rows.jsonl").stat().st_mtime > A_DAY:
+                    shutil.rmtree(left)
+
+        # Only its owner can read such a folder, and the rows may be private.
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as name:
+            scratch = Path(name)
+            index = array("q")
+            with (scratch / "rows.jsonl").open("wb") as file:
+                for line, problem, kind in lines:
+                    index.extend([file.tell(), problem, kind])
+                    file.write(line.encode())
+            np.save(scratch / "index.npy", np.asarray(index).reshape(-1, 3))
+            for path in scratch.iterdir():
+                storage.flush(path)
+            scratch.rename(folder)
+    except OSError as error:
+        if not folder.exists():  # otherwise another run has just written the very same
+            raise UserError(
+                f"could not write the encoded rows to {folder.parent}: {error}. "
+                "Make room there, or set PLAINLOOP_CACHE to another folder"
+            ) from error
+
+
+def as_file(rows: Any, key: str) -> Path:
+    """Rows that were handed to plainloop.run, as a JSONL file that the run's config can name."""
+    if isinstance(rows, dict) or not (isinstance(rows, Sequence) or hasattr(rows, "with_format")):
+        raise UserError(f"{key} must be a path, a list of rows or one split of a Dataset")
+    folder = storage.cache_folder() / "given"
+    folder.mkdir(parents=True, exist_ok=True)
+    contents = hashlib.sha256()
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    with tempfile.NamedTemporaryFile(dir=folder) as file:  # which only its owner can read
+        for row in rows if isinstance(rows, Sequence) else dataset_rows(rows):
+            line = json.dumps(row, default=plain).encode() + b"\n"
+            contents.update(line)
+            file.write(line)
+        file.flush()
+        path = folder / f"{contents.hexdigest()[:16]}.jsonl"
+        with contextlib.suppress(FileExistsError):  # then it has these very rows
+            os.link(file.name, path)
+    return path

@@ -1,0 +1,138 @@
+"""A finished conversation as text, cut into the pieces that are read and those that are taught.
+
+    <|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\n[[Hello!<|im_end|>]]\\n
+
+The plain way is to render the messages up to a reply, then with it, and take what was added. That
+fails for Qwen3 and R1, whose templates write a turn differently once another one follows it.
+
+So we render the whole conversation, with a mark hidden in each message that the model only reads.
+A reply lies between two marks. It starts after whatever the template writes to open a reply, and
+runs through the first token at which sampling would stop.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from plainloop.models.tokenizer import (
+    MARK,
+    REASONING_FIELDS,
+    Arguments,
+    Message,
+    Messages,
+    Tokenizer,
+    split_reasoning,
+)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The number of items that both sequences start with."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(i for i in range(length) if first[i] != second[i])
+
+
+def is_taught(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def with_mark(message: Message) -> Message:
+    """The mark goes in the middle, because templates trim and inspect a message's two ends."""
+    content = message["content"]
+    if message["role"] == "assistant" or not content.strip():
+        return message
+    middle = len(content.rstrip()) - (len(content.strip()) + 1) // 2
+    return message | {"content": content[:middle] + MARK + content[middle:]}
+
+
+def read_and_taught(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> list[str]:
+    """[what is read, a taught reply, what is read, ..., whatever follows the last reply]"""
+
+    def between_marks(messages: Messages, open_reply: bool = False) -> list[str]:
+        return tokenizer.render(messages, open_reply, arguments).split(MARK)
+
+    marked = list(map(with_mark, messages))
+    stretches = between_marks(marked)
+    text = "".join(stretches)
+    if [text] != between_marks(messages):
+        raise ValueError("cannot tell where the model's chat template puts the replies")
+    # Stretch k is text[bounds[k]:bounds[k + 1]], which is what follows the k-th mark.
+    bounds = [0, *itertools.accumulate(map(len, stretches))]
+
+    pieces = [""]
+    end = 0  # of the reply before
+    for i, message in enumerate(messages):
+        if message["role"] != "assistant" or i == 0:  # nothing prompts an opening greeting
+            continue
+        *earlier, opened = between_marks(marked[:i], open_reply=True)
+        k = min(len(earlier), len(stretches) - 1)
+        start = max(bounds[k] + shared_length(opened, stretches[k]), end)
+        pieces[-1] += text[end:start]
+
+        reply = text[start : bounds[k + 1]]
+        is_last = i == len(messages) - 1
+        if stop := tokenizer.stops.search(reply):
+            reply = reply[: stop.end()]
+        elif not is_last and messages[i + 1]["role"] == "user" and tokenizer.turn_gap in reply:
+            # gpt-oss closes an earlier reply with a token that does not stop sampling.
+            reply = reply.partition(tokenizer.turn_gap)[0] + tokenizer.gap_token
+        elif not is_last:  # nothing closes it. It ends where it parts from the same reply as last
+            as_last = between_marks(marked[: i + 1])[-1]
+            reply = text[start : bounds[k] + shared_length(as_last, stretches[k])]
+        end = start + len(reply)
+        if not is_taught(message):
+            pieces[-1] += reply
+            continue
+
+        # A template is written for chatting, where earlier reasoning is cut out. Trained on that,
+        # a model would learn to stop thinking. So write the reply as it was when it was the last.
+        has_lost_thought = not keeps_thought(tokenizer, message, reply)
+        if has_lost_thought:
+            as_last = with_thought(tokenizer, marked[: i + 1], arguments, opened)
+            begins = shared_length(opened, as_last)
+            pieces[-1] += as_last[start - bounds[k] : begins]
+            reply = as_last[begins:]
+        if has_lost_thought or is_last:
+            # GLM's template writes nothing after the last reply, but the model must learn to stop.
+            stop = tokenizer.stops.search(reply)
+            reply = reply[: stop.end()] if stop else reply + tokenizer.turn_end
+        pieces += [reply, ""]
+    pieces[-1] += text[end:]
+    return pieces
+
+
+def keeps_thought(tokenizer: Tokenizer, message: Message, text: str) -> bool:
+    """Is the message's reasoning, if it has any, in this rendering of it?"""
+    thought, _ = split_reasoning(message, tokenizer.thought_tags)
+    is_closed = "</think>" in text or tokenizer.thought_tags[1] in text
+    return (thought in text and is_closed) or not (thought or "</think>" in message["content"])
+
+
+def with_thought(
+    tokenizer: Tokenizer, messages: Messages, arguments: Arguments, opened: str
+) -> str:
+    """The last stretch of a conversation, with the last reply's reasoning in it.
+
+    `opened` is that stretch as the template leaves it for the model to go on from.
+    """
+    *earlier, last = messages
+    text = tokenizer.render(messages, False, arguments).rpartition(MARK)[2]
+    thought, words = split_reasoning(last, tokenizer.thought_tags)
+    if keeps_thought(tokenizer, last, text) or (
+        thought and thought in text and thought not in words
+    ):
+        return text
+
+    # R1's template cuts it out even here. Let it lay out a stand-in, and write the reply ourselves.
+    opening, closing = tokenizer.thought_tags
+    reply = last["content"]
+    if words == reply:  # the thought is in a field
+        if opening == "<think>" and "</think>" not in tokenizer.template:
+            return text  # this model has no place for reasoning
+        reply = f"{opening}\n{thought}\n{closing}\n\n{words}"
+    stand_in = {key: last[key] for key in last.keys() - REASONING_FIELDS} | {"content": MARK}
+    *_, before, after = tokenizer.render([*earlier, stand_in], False, arguments).split(MARK)
+    if opened.rstrip().endswith(opening):
+        return opened + reply.lstrip().removeprefix(opening).lstrip("\n") + after
+    return before + reply + after

@@ -1,0 +1,263 @@
+"""Rows for the scripts that learn from preferences, and making pairs where a file has none.
+
+    a prompt -> a pool of replies, given or sampled -> their scores -> (chosen, rejected, weight)
+
+Pairs are made once, before the first step, by the starting model. The run folder keeps them, in a
+form that `data=` can read too. Which replies of a pool to pair is the script's choice.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from plainloop.common import batches
+from plainloop.inputs import batching
+from plainloop.inputs.cache import Table
+from plainloop.inputs.column_layouts import template_columns
+from plainloop.inputs.dpo_pairs import encode_pair, preference_row, refuse_mixed_forms
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.rewards import Rewards
+from plainloop.inputs.row import Row
+from plainloop.inputs.splits import Data, prompt_key
+from plainloop.models.decoder import LM
+from plainloop.models.sampler import Completion
+from plainloop.plumbing import storage
+from plainloop.plumbing.folder import SCRIPT
+from plainloop.plumbing.messages import UserError, progress, say
+from plainloop.plumbing.metrics import Record, averages, pass_at_k, standard_errors
+from plainloop.plumbing.ranks import gather, rank, shard
+from plainloop.plumbing.settings import Count, NonNegative, Sampling, Shaping, Share
+
+Pool = Sequence[Record]  # one prompt's replies: {"completion": text, "reward": number or None}
+Picks = list[tuple[int, int, float]]  # (index of the chosen text, of the rejected text, weight)
+
+PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
+
+
+@dataclass
+class PairKeys:
+    """More keys, for the scripts that learn from preferences."""
+
+    # tokens of prompt plus reply; a longer reply is cut. null, a real model's default, is its
+    # context
+    max_length: Shaping[Count | None] = 1024
+    pool_size: Sampling[Count] = 16  # replies sampled for a prompt that comes with none
+    max_new_tokens: Shaping[Sampling[Count]] = 128  # the most tokens in a sampled reply
+    temperature: Sampling[NonNegative] = 1.0  # for sampling; 0 is greedy
+    # sample only from the likeliest tokens that hold this much probability
+    top_p: Sampling[Share] = 1.0
+    # for held-out samples; null: `temperature`
+    eval_temperature: Sampling[NonNegative | None] = None
+
+    has_fixed_rows = True
+
+
+def best_against_worst(texts: list[str], rewards: list[float]) -> Picks:
+    """The usual way to make a pair from scores."""
+    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
+
+
+def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[prompt_key(row)].append(row)
+    return list(groups.values())
+
+
+def needs_scoring(row: Row) -> bool:
+    return not row.replies and not row.dropped and not row.get("scores")
+
+
+def weights_of(rows: Table) -> torch.Tensor:
+    """The pairs' weights, scaled to a mean of 1 so that the loss keeps its size: (rows,)."""
+    if all(row.get("weight") is None for row, _ in rows.kinds()):
+        return torch.ones(len(rows))
+    # Scale once, over the data set. Scaled within each batch, a batch of one would always weigh 1.
+    weights = torch.tensor([row["weight"] for row in rows], dtype=torch.float64)
+    if not weights.any():
+        raise UserError("every pair's weight is 0")
+    return (weights / weights.mean()).float()
+
+
+class Preferences:
+    """All that the config names, but the model. It is read first, so that mistakes show at once."""
+
+    def __init__(self, cfg: Any, parse: Callable[[Row], Row] = preference_row) -> None:
+        self.cfg = cfg
+        self.encoder = encoder = Encoder(cfg)
+        identity = encoder.tokenizer.identity
+        self.data = data = Data(cfg, encoder.task, parse, self.encode, encoder.problem, identity)
+        examples = [row for row, _ in data.train.kinds()]
+        refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
+        refuse_mixed_forms(data.held_out)
+        self.rewards = Rewards(cfg, encoder.task, data, scores=needs_scoring)
+        data.check_columns(self.rewards.columns_read)
+
+        # The held-out prompts, each once, if there is a reward to judge new replies to them.
+        self.prompts = data.held_out if cfg.mode == "sample" else []
+        if self.rewards.parts:
+            self.prompts = [group[0] for group in by_prompt(data.held_out) if not group[0].replies]
+
+        edited = set(cfg.run_folder.changed_code()) - {SCRIPT}
+        if edited and cfg.mode == "train" and (cfg.folder / PAIR_FILES["training"]).exists():
+            raise UserError(
+                f"{min(edited)} has changed, but the pairs in {cfg.out_dir} were made by the old "
+                "code. Undo that, or change out_dir"
+            )
+
+    def encode(self, row: Row) -> None:
+        if "chosen" in row:
+            encode_pair(self.encoder, row)
+        elif "is_good" in row:  # kto.py's
+            self.encoder.finished(row, [row["completion"]])
+        elif not row.get("scores"):
+            self.encoder.problem(row)
+
+    def pairs(
+        self, split: str, model: Any, pick: Callable[..., Picks] = best_against_worst
+    ) -> Table:
+        """The "training" or "held-out" rows with their replies, which `model` may have to write."""
+        cfg = self.cfg
+        is_training = split == "training"
+        rows = self.data.train if is_training else Table.of(self.data.held_out, prompt_key)
+        if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
+            return rows[:0]
+        if rows and not rows[0].replies:
+            made = [
+                self.data.finish(row, self.encode)
+                for row in self.kept_or_made(split, rows, model, pick)
+            ]
+            rows = Table.of(made, prompt_key)
+            self.data.count(f"{split} pairs", rows, most=1)
+            rows = rows.usable()
+        if is_training:
+            self.encoder.show(rows)
+        return rows
+
+    def kept_or_made(
+        self, split: str, rows: Table, model: LM, pick: Callable[..., Picks]
+    ) -> list[Row]:
+        cfg = self.cfg
+        folder = cfg.run_folder
+        path = folder / PAIR_FILES[split]
+        is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
+        # No rank may look while another writes it.
+        if all(gather([path.exists()])) and (cfg.mode == "train" or is_same_run):
+            return list(map(preference_row, read_rows(path)))
+
+        say(f"making {split} pairs")
+        if "responses" in rows[0]:
+            groups = by_prompt(rows)  # one prompt's responses may be spread over several rows
+            prompts = [group[0] for group in groups]
+            pools = gather(
+                [self.given_pool(groups[n]) for n in progress(shard(len(groups)), "scoring")]
+            )
+        else:
+            prompts = list(rows)
+            pools = self.sample_pools(cfg, model, prompts, split)
+        pairs = [
+            pair
+            for row, pool in zip(prompts, pools, strict=True)
+            for pair in pair_up(row, pool, pick)
+        ]
+        if not pairs and split == "training":
+            raise UserError(
+                "no pairs, so no signal: every prompt's rewards were tied, "
+                "or all on one side of quality_gate"
+            )
+        if pairs and cfg.mode == "train" and rank() == 0:
+            storage.write_lines(path, pairs)
+        return pairs
+
+    def given_pool(self, group: list[Row]) -> Pool:
+        """A pool of the user's own responses, from all the rows that have one prompt."""
+        texts = [text for row in group for text in row["responses"]]
+        scores = [{"reward": score} for row in group for score in row["scores"] or []]
+        if not scores:  # the file has none, so ask `rewards`
+            rows = [row for row in group for _ in row["responses"]]
+            encode = self.encoder.tokenizer.encode
+            replies = [Completion(encode(text), [], [], text, True) for text in texts]
+            scores = self.rewards.score_text(rows, replies)
+        return [{"completion": text} | score for text, score in zip(texts, scores, strict=True)]
+
+    def sample_pools(
+        self, cfg: Any, model: LM, prompts: list[Row], purpose: str, reference: LM | None = None
+    ) -> list[Pool]:
+        """Sample and score N replies to each prompt. Reply i answers prompt i // N.
+
+        Given a `reference`, each reply also gets its log p - log p_ref.
+        """
+        N = cfg.pool_size
+        rows = [row for row in prompts for _ in range(N)]
+        mine = shard(len(rows), together=N)
+        replies = batching.sample_replies(
+            cfg, model, self.encoder.tokenizer, rows, mine, (purpose,)
+        )
+        records = []
+        size = max(cfg.sample_batch // N, 1) * N  # a reward gets a few whole pools at a time
+        for numbers, own in zip(batches(mine, size), batches(replies, size), strict=True):
+            scores = self.rewards.score_text(
+                [rows[i] for i in numbers], own, 0, [i // N for i in numbers]
+            )
+            for i, reply, score in zip(numbers, own, scores, strict=True):
+                records.append(
+                    {"prompt": rows[i]["prompt"], "completion": reply.text, "ids": reply.ids}
+                    | score
+                )
+        if reference is not None:
+            distances = batching.sequence_kl(cfg, model, reference, replies, cfg.temperature)
+            for record, distance in zip(records, distances, strict=True):
+                record["sequence_kl"] = distance
+        return batches(gather(records), N)
+
+    def sample(self, model: LM, reference: LM | None = None) -> list[Record]:
+        """New replies to the held-out prompts, always with the same random numbers."""
+        cfg = self.cfg
+        if cfg.eval_temperature is not None:  # at 0 a prompt has only one reply
+            pool_size = cfg.pool_size if cfg.eval_temperature else 1
+            cfg = replace(cfg, temperature=cfg.eval_temperature, pool_size=pool_size)
+        if cfg.mode == "sample" and (cfg.prompt or not cfg.eval_data):  # a few, to look at
+            cfg = replace(cfg, pool_size=min(cfg.pool_size, 4))
+        pools = self.sample_pools(cfg, model, self.prompts, "eval", reference)
+        samples = [reply for pool in pools for reply in pool]
+        for one in samples:
+            del one["ids"]
+        return samples
+
+    def judge(self, model: LM, reference: LM) -> tuple[Record, list[Record]]:
+        """A model can rank replies well and still write badly. How good are its new ones?"""
+        samples = self.sample(model, reference)
+        N = len(samples) // len(self.prompts)
+        figures = [{"quality": one["reward"], "sequence_kl": one["sequence_kl"]} for one in samples]
+        metrics = averages(figures) | standard_errors(figures, N, ["quality"])
+        return metrics | pass_at_k(samples, N), samples
+
+    def as_text(self, row: Row) -> Record:
+        """A pair as the model saw it, after the chat template and any cut."""
+        texts = map(self.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
+        return dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+
+
+def pair_up(row: Row, pool: Pool, pick: Callable[..., Picks]) -> list[Row]:
+    scored = [reply for reply in pool if reply["reward"] is not None]
+    texts = [reply["completion"] for reply in scored]
+    rewards = [reply["reward"] for reply in scored]
+    if len(set(rewards)) < 2:
+        return []  # no reply is better than another
+    pairs = []
+    for chosen, rejected, weight in pick(texts, rewards):
+        columns = {
+            "prompt": row["prompt"],
+            "chosen": texts[chosen],
+            "rejected": texts[rejected],
+            "weight": weight,
+            # Train on the very tokens that were sampled: their text may encode differently.
+            "chosen_ids": scored[chosen].get("ids"),
+            "rejected_ids": scored[rejected].get("ids"),
+        }
+        pairs.append(Row(columns | template_columns(row), row.where))
+    return pairs
