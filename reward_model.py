@@ -53,7 +53,7 @@ from plainloop import common
 from plainloop.inputs.batching import answer_rows, my_batches
 from plainloop.inputs.cache import Table
 from plainloop.inputs.classifier import last_token_scores, score_replies
-from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, weights_of
+from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, own_replies, weights_of
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.decoder import LM
@@ -173,11 +173,6 @@ def sample(cfg: Config, setup: Preferences, model: LM, writer: Any) -> list[Reco
         scores = score_replies(setup.encoder, model, [row] * len(replies), replies)
         records.append({"prompt": row["prompt"], "replies": replies, "scores": scores})
     return records
-
-
-def own_replies(row: Row) -> list[Any]:
-    named = [row[name] for name in ("chosen", "rejected", "completion") if row.first(name)]
-    return row.get("responses") or named[:2]
 
 
 # --------------------------------------------------------------------------------------------------

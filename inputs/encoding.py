@@ -50,7 +50,8 @@ class Encoder:
             if len(prompt) == 1 and tokenizer.header in first and tokenizer.is_formatted(first):
                 advice = "set prompt_template={prompt.0.content} to use it as it is, or chat=true"
                 row.faults.append(f"the one message is already formatted: {advice}")
-        if row.filled and isinstance(prompt, str):  # a template's markers count, but no column's
+        # A template's markers count, but no column's. A template of one gap only renames a column.
+        if row.filled and isinstance(prompt, str) and prompt not in row.filled.values():
             columns = Row(tokenizer.as_text(row.filled), row.where)
             prompt = fill(self.cfg.prompt_template, columns)
         return tokenizer.prepare(prompt, system_text(row) or self.cfg.system_prompt, self.cfg.chat)

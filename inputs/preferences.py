@@ -68,6 +68,11 @@ def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
     return list(groups.values())
 
 
+def own_replies(row: Row) -> list[Any]:
+    named = [row[name] for name in ("chosen", "rejected", "completion") if row.first(name)]
+    return row.get("responses") or named[:2]
+
+
 def needs_scoring(row: Row) -> bool:
     return not row.replies and not row.dropped and not row.get("scores")
 
@@ -90,7 +95,7 @@ class Preferences:
         self.cfg = cfg
         self.encoder = encoder = Encoder(cfg)
         identity = encoder.tokenizer.identity
-        self.data = data = Data(cfg, encoder.task, parse, self.encode, encoder.problem, identity)
+        self.data = data = Data(cfg, encoder.task, parse, self.encode, self.ask, identity)
         examples = [row for row, _ in data.train.kinds()]
         refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
         refuse_mixed_forms(data.held_out)
@@ -108,6 +113,11 @@ class Preferences:
                 f"{min(edited)} has changed, but the pairs in {cfg.out_dir} were made by the old "
                 "code. Undo that, or change out_dir"
             )
+
+    def ask(self, row: Row) -> None:
+        """For mode=sample. A reward model scores the replies that a row has, and needs no room."""
+        if not (self.cfg.gives_scores and own_replies(row)):
+            self.encoder.problem(row)
 
     def encode(self, row: Row) -> None:
         if "chosen" in row:

@@ -81,7 +81,12 @@ def download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
         with contextlib.suppress(errors.EntryNotFoundError):
             config_file = hub.hf_hub_download(repo, "config.json", revision=revision or None)
             revision = Path(config_file).parent.name
-        return Path(hub.snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
+        folder = Path(
+            hub.snapshot_download(repo, revision=revision or None, allow_patterns=patterns)
+        )
+        if "model*.safetensors" in patterns and not any(folder.glob("*.safetensors")):
+            hub.repo_info(repo)  # offline, this raises: the cache is then to blame, not the model
+        return folder
     except Exception as error:
         # Offline, the cache may lack a file that we can do without. Readers name those we cannot.
         for file in ("config.json", "adapter_config.json", "model_index.json"):

@@ -376,7 +376,7 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 def refuse_variants(config: dict[str, Any]) -> None:
     """Loading one of these as plain LoRA would give a different model, with no error."""
     found = [key for key in VARIANTS if config.get(key)]
-    if set(config.get("modules_to_save") or []) - {"score", "classifier"}:  # peft lists both
+    if config.get("modules_to_save") and config.get("task_type") != "SEQ_CLS":  # which has `score`
         found.append("modules_to_save")
     if config.get("peft_type") != "LORA":
         found.append(f"peft_type={config.get('peft_type')}")

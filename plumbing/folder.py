@@ -154,7 +154,7 @@ class RunFolder:
                 # In so old a record, any text that looked like a .py path has lost its folders.
                 text = json.dumps(getattr(self.cfg, key, None))
                 spellings.append(json.loads(re.sub(r'"[^"]*/([^"/]+\.py[:"])', r'"\1', text)))
-            if value not in spellings and key not in record.get("bases", {}):
+            if key in now and value not in spellings and key not in record.get("bases", {}):
                 changed.append(key)
         if "bases" not in record:
             return [key for key in changed if not self.has_moved(key, saved[key])]

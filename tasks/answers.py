@@ -327,6 +327,7 @@ def matches_in_any_form(text: str, gold: Any) -> bool:
         # Words between the values of one answer become commas, which math-verify reads as a set.
         latex = re.sub(r",? *(\\text\{ *(or|and) *\}|\b(or|and)\b)", ",", latex)
         latex = re.sub(r"(?<!\\)\$", "", latex)
+        latex = re.sub(r"^(-?\d\.\d+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex)  # no Euler's e
         return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()])
 
     # It rounds to six places, which would make all tiny numbers equal. So round further down.

@@ -13,6 +13,7 @@ from helpers import (
     idle_run,
     lines,
     logged,
+    outcome,
     refusal,
     replay,
     run,
@@ -274,3 +275,50 @@ def test_pass_at_k_and_the_standard_error_by_hand():
     records = [{"accuracy": value} for value in (1, 0, 0, 0, 1, 1)]
     assert pass_at_k(records, 2) == {"pass@2": pytest.approx(2 / 3)}
     assert standard_errors(records, 2) == {"accuracy_se": pytest.approx(0.5 / 3**0.5)}
+
+
+def test_cispo_by_hand():
+    logp = torch.tensor([[0.1, 0.9]]).log().requires_grad_()
+    old_logp = torch.tensor([[0.2, 0.1]]).log()  # ratios of 0.5 and 9
+    mask = torch.ones(1, 2, dtype=torch.bool)
+    loss, _, capped = grpo.grpo_loss(logp, old_logp, None, torch.tensor([2.0]), mask, cispo=True)
+    loss.backward()
+    assert logp.grad[0].tolist() == pytest.approx([-1, -10]) and capped == 1
+
+
+def test_minibatches_are_disjoint_and_each_is_judged_against_the_policy_that_sampled(
+    tmp_path, monkeypatch
+):
+    words = ["prompts_per_step=4", "steps=1", "eval_every=0", "average=sequence"]
+    [whole] = gradients(monkeypatch, "grpo", *arguments("grpo", tmp_path / "a", *words))
+    words += ["minibatches=2"]
+    first, second = gradients(
+        monkeypatch, "grpo", *arguments("grpo", tmp_path / "b", *words, "lr=0")
+    )
+    assert_same_gradient({name: (first[name] + second[name]) / 2 for name in whole}, whole)
+    run("grpo", tmp_path / "c", *words, "lr=0.05")
+    assert logged(tmp_path / "c", "clip_fraction")[0] > 0.01
+    assert logged(tmp_path / "c", "logprob_gap")[0] < 1e-4
+    assert "at most prompts_per_step" in refusal(run, "grpo", tmp_path / "d", "minibatches=3")
+
+
+def half_tied(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def f(texts, varies): return [v * sum(map(ord, t)) for t, v in zip(texts, varies)]"
+    )
+    rows = [{"prompt": f"{i}+1=", "varies": i % 2} for i in range(8)]
+    words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "prompts_per_step=8"]
+    return [*words, f"rewards={{{tmp_path}/r.py:f: 1}}", "eval_every=0", "show_every=1"]
+
+
+def test_dynamic_sampling_refills_tied_groups_and_resumes_exactly(tmp_path):
+    run("grpo", tmp_path / "plain", *half_tied(tmp_path))
+    words = [*half_tied(tmp_path), "dynamic_sampling=true"]
+    run("grpo", tmp_path / "whole", *words)
+    assert logged(tmp_path / "plain", "tied_groups") == [0.5] * 4
+    assert logged(tmp_path / "whole", "tied_groups") == [0] * 4
+    assert min(logged(tmp_path / "whole", "refilled_groups")) >= 4
+    assert logged(tmp_path / "whole", "reward")[0] == logged(tmp_path / "plain", "reward")[0]
+    run("grpo", tmp_path / "parts", *words, "steps=2")
+    run("grpo", tmp_path / "parts", *words)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")

@@ -24,6 +24,7 @@ from helpers import (
     run,
     write_rows,
 )
+from test_grpo import half_tied
 
 pytestmark = pytest.mark.slow
 every_script = pytest.mark.parametrize("script", SCRIPTS)
@@ -58,6 +59,13 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
     done = finish(job)
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
     assert done.stderr.count("warm start (once)") == 1
+
+
+def test_dynamic_sampling_and_minibatches_ignore_the_number_of_ranks(tmp_path):
+    words = [*half_tied(tmp_path), "dynamic_sampling=true", "minibatches=3", "loss=cispo"]
+    run("grpo", tmp_path / "alone", *words)
+    finish(command("grpo", tmp_path / "ranks", *words, ranks=3, torchrun=FORKING_TORCHRUN))
+    assert_same_run(tmp_path / "ranks", tmp_path / "alone")
 
 
 @pytest.mark.parametrize("script", ["grpo", "lm_dpo", "flow_dpo", "reinforce"])

@@ -112,7 +112,7 @@ def score(tmp_path, source, rows, weights=None):
             f"{tmp_path}/r.py:{name}": weight for name, weight in (weights or {"f": 1}).items()
         }
     )
-    return Rewards(cfg, None, rows).score_text(
+    return Rewards(cfg, None, data_of(rows)).score_text(
         rows, [Completion([7, 8], [], [], "ok", True)] * len(rows), step=5
     )
 

@@ -78,8 +78,9 @@ def base_as_reference(monkeypatch):
             {"loss_type": "grpo", "importance_sampling_level": "sequence"},
             ["average=sequence", "ratio=sequence"],
         ),
+        ({"loss_type": "cispo", "epsilon_high": 5.0}, ["loss=cispo"]),
     ],
-    ids=["grpo", "dapo", "dr_grpo", "gspo"],
+    ids=["grpo", "dapo", "dr_grpo", "gspo", "cispo"],
 )
 def test_grpo_gradient(theirs, ours, checkpoint, tmp_path, monkeypatch):
     from trl import GRPOConfig, GRPOTrainer
