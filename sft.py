@@ -55,7 +55,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop import common
-from plainloop.inputs.batching import answer_rows, my_batches
+from plainloop.inputs.batching import answer_rows, my_batches, my_share
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
@@ -169,7 +169,7 @@ POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fil
 def evaluate(cfg: Config, model: LM, rows: list[Row]) -> tuple[Record, list[Record]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
     records: list[Record] = []
-    batches = [[rows[i] for i in places] for places in my_batches(cfg, model, rows)]
+    batches = [[rows[i] for i in places] for places in my_share(cfg, model, rows)]
     with sharding.gathered(model):  # this matters only if shard=true
         for batch in batches:
             replies = [row.replies[0] for row in batch]

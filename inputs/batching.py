@@ -22,10 +22,14 @@ def passes(cfg: Any, model: LM, tokens: dict[int, Any]) -> list[list[int]]:
     return micro_batches(model, tokens, cfg.micro_batch, cfg.micro_tokens)
 
 
-def my_batches(cfg: Any, model: LM, rows: Sequence[Row]) -> Iterator[list[int]]:
+def my_share(cfg: Any, model: LM, rows: Sequence[Row]) -> list[list[int]]:
     """This rank's share of the rows, by their places, in lists that fit one pass of `model`."""
-    mine = {i: [rows[i].prompt_ids, *rows[i].replies] for i in shard(len(rows))}
-    return sharding.each_pass(model, passes(cfg, model, mine))
+    return passes(cfg, model, {i: [rows[i].prompt_ids, *rows[i].replies] for i in shard(len(rows))})
+
+
+def my_batches(cfg: Any, model: LM, rows: Sequence[Row]) -> Iterator[list[int]]:
+    """The same, for a loop that calls `model.logprobs` once a turn: see sharding.each_pass."""
+    return sharding.each_pass(model, my_share(cfg, model, rows))
 
 
 def reply_logprobs(model: LM, rows: Sequence[Row]) -> Tensor:

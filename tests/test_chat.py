@@ -129,6 +129,8 @@ def test_sft_teaches_every_reply_with_its_end_token_and_nothing_else(
         ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], special_tokens=True
     )
     theirs.save_pretrained(tmp_path / template)
+    config = json.loads((smol / "config.json").read_text()) | {"vocab_size": len(theirs)}
+    (tmp_path / template / "config.json").write_text(json.dumps(config))
     messages = [said("system", "Say Yes."), *CHAT, said("assistant", "Yes.")]
     data = write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
     words = [f"model={tmp_path / template}", f"data={data}", "eval_every=0"]

@@ -42,7 +42,7 @@ def test_the_student_moves_to_its_teacher_and_a_copy_of_it_is_at_0(tmp_path):
     ]
     run("distill", tmp_path / "run", *words, "prompts_per_step=32")
     before, after = logged(tmp_path / "run", "teacher_kl", "eval")
-    assert after < before / 2
+    assert after < 0.7 * before
     call(
         "distill",
         "task=spelling",

@@ -199,7 +199,8 @@ def test_eval_keeps_every_sample_and_sample_answers_every_row(script, tmp_path):
 def test_the_other_modes_find_the_run_that_the_command_trained(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests/rewards.py", "r.py")
-    Path("x.yaml").write_text("task: sums\nmodel: base\nsteps: 2\neval_size: 1\nmax_new_tokens: 2")
+    settings = "task: sums\nmodel: base\nsteps: 2\neval_size: 1\nmax_new_tokens: 2\n"
+    Path("x.yaml").write_text(settings + "rewards: {r.py:varied: 2}")
     shutil.copytree(run("grpo", "first").folder / "base", "base")
     reward = "rewards={r.py:varied: 1}"
 

@@ -79,7 +79,8 @@ def test_every_format_teaches_just_the_assistants_text_under_every_template(chec
             return [(row.prompt_ids, row.replies[0], row.taught) for row in train]
 
         # A reply may write its own tags for a thought or a call, so those are not drawn.
-        markers = [marker for marker in markers if not re.search("tool_call|channel|think", marker)]
+        tags = "".join(encoder.tokenizer.thought_tags)
+        markers = [m for m in markers if "tool_call" not in m and m not in tags]
         # A template that has no place for tools or thoughts must refuse them.
         for parts in [(True, True), (True, False), (False, True), (False, False)]:
             rows = [conversation(seed, "".join(markers[:9]), *parts) for seed in range(6)]

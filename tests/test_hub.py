@@ -146,7 +146,7 @@ def assert_same_ids(folder):
         )  # not wrapped again, and no second BOS
         whole = [*chat, {"role": "assistant", "content": " hello"}]
         assert (
-            ours.encode_formatted(ours.render(whole, False, {}), whole)
+            ours.encode(ours.render(whole, False, {}))
             == other.apply_chat_template(whole)["input_ids"]
         )
 
@@ -318,11 +318,11 @@ def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monk
     )
     setup = grpo.Setup(cfg)
     assert (
-        setup.tokenizer.decode(setup.train[0].gold, keep_special=True)
+        setup.tokenizer.decode(setup.data.train[0].replies[0], keep_special=True)
         == gold.removeprefix("<think>\n") + "<|end|>"
     )
-    model = loading.load_model(cfg, setup.task, CPU)
-    assert grpo.rollouts(cfg, setup, model, setup.train, 1)[1][0]["accuracy"] == 1
+    model = loading.load_model(cfg, None, CPU)
+    assert grpo.rollouts(cfg, setup, model, {0: setup.data.train[0]}, 1)[1][0]["accuracy"] == 1
     assert (
         logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
     )
@@ -344,7 +344,7 @@ def test_checkpoints_that_cannot_be_trusted_are_refused(checkpoint, tmp_path, mo
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert "never loaded" in refusal(load, folder)
     assert "quantised" in refusal(
-        load, edited(checkpoint("llama"), tmp_path, quantization_config={})
+        load, edited(checkpoint("llama"), tmp_path, quantization_config={"quant_method": "gptq"})
     )
 
     remote = edited(

@@ -63,7 +63,7 @@ def test_a_pair_is_a_good_and_a_bad_row_and_the_margin_rises(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sign", [1, -1])  # so that z is above 0 in one of them
+@pytest.mark.parametrize("sign", [1, -1])  # z is above 0 in the first, and held at 0 in the second
 def test_loss_and_gradient_are_trls(sign, checkpoint, tmp_path, monkeypatch):
     import trl
 
@@ -73,16 +73,21 @@ def test_loss_and_gradient_are_trls(sign, checkpoint, tmp_path, monkeypatch):
     config = trl.KTOConfig(tmp_path, per_device_train_batch_size=4, **keys, **SETTINGS)
 
     def signed(trainer):
+        # z depends on which rows are neighbours, so we must draw them in TRL's order.
+        for place, prompt in zip(
+            common.draw_rows(4, 4, 0, 1), trainer.train_dataset["prompt"], strict=True
+        ):
+            ours[place] = next(row for row in rows if row["prompt"] == prompt)
         for name, p in trainer.model.named_parameters():
-            p.data *= sign if "lora_B" in name else 1
+            p.data *= sign / 10 if "lora_B" in name else 1
         trainer.model.save_pretrained(tmp_path / "adapter")
 
-    in_our_order = [rows[i] for i in common.draw_rows(4, 4, 0, 1)]
+    ours = list(rows)
     folder = checkpoint("llama")
-    expected, loss = trl_step(trl.KTOTrainer, config, folder, in_our_order, tmp_path, signed)
+    expected, loss = trl_step(trl.KTOTrainer, config, folder, rows, tmp_path, signed)
     words = [f"model={folder}", f"adapter={tmp_path}/adapter", f"out_dir={tmp_path}/run"]
-    words += [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "rows_per_step=4", "steps=1"]
+    words += [f"data={write_rows(tmp_path / 'rows.jsonl', ours)}", "rows_per_step=4", "steps=1"]
     words += ["chat=false", "eval_every=0", "micro_batch=3", *(f"{k}={keys[k]}" for k in keys)]
     assert_same_gradient(gradients(monkeypatch, "kto", *words)[0], expected)
     assert logged(tmp_path / "run", "loss")[0] == pytest.approx(loss, rel=1e-4)
-    print(logged(tmp_path / "run", "z"))
+    assert (logged(tmp_path / "run", "z")[0] > 0) == (sign == 1)

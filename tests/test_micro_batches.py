@@ -1,7 +1,7 @@
 """How a step's rows are cut into passes changes no gradient, in any script."""
 
 import pytest
-from helpers import arguments, assert_same_gradient, gradients
+from helpers import ROOT, arguments, assert_same_gradient, gradients
 from rewards import varied
 
 import reinforce
@@ -9,9 +9,10 @@ import reinforce
 UNEVEN = "max_new_tokens=30 warm_steps=120 lora_rank=2 lora_dropout=0.2"  # replies of many lengths
 CASES = [
     ("sft", ""),
-    ("lm_dpo", ""),
-    ("kto", ""),
-    ("reward_model", ""),
+    *[
+        (script, f"data={ROOT}/docs/examples/capitals.csv")
+        for script in ("lm_dpo", "kto", "reward_model")
+    ],
     ("distill", UNEVEN),
     ("grpo", f"{UNEVEN} minibatches=2 dynamic_sampling=true loss=cispo"),
     *[("grpo", f"{UNEVEN} average={kind}") for kind in ("token", "sequence", "constant")],
@@ -21,7 +22,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("script", "words"), CASES)
+@pytest.mark.parametrize(("script", "words"), CASES, ids=lambda text: text[-12:])
 def test_micro_batches_do_not_change_the_gradient(script, words, tmp_path, monkeypatch):
     rollouts = reinforce.rollouts
 

@@ -174,6 +174,7 @@ def test_one_over_long_prompt_is_dropped_and_counted(script, base, tmp_path, cap
         from test_families import STRATEGIES
 
         words += ["token_budget=8", f"strategies={STRATEGIES}", "step_prompt={edges}"]
+        words += ["baseline=moving"]
     call(script, f"{script}_hf", *words)
     shown = capsys.readouterr().err
     assert "1 dropped" in shown and "rows.jsonl, line 2" in shown

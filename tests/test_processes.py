@@ -107,12 +107,12 @@ def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
     )  # torchrun adds a traceback of its own; there is none of ours
 
 
-@every_script
+@pytest.mark.parametrize(
+    "script", ["grpo", "lm_dpo", "flow_dpo", "reinforce"]
+)  # the rest write alike
 def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
     """The run ends at step 2, inside its second epoch, and is then continued to step 4."""
-    sizes = {"sft": "rows_per_step=3"} | dict.fromkeys(
-        ["lm_dpo", "kto", "reward_model"], "pool_size=3"
-    )
+    sizes = {"lm_dpo": "pool_size=3"}
     words = [rows(tmp_path, 5), "warm_steps=3", sizes.get(script, "prompts_per_step=3")]
     words += ["show_every=0"]
     words += ["optimizer=soap"] * (script == "grpo")

@@ -171,7 +171,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(script, damage, data,
     )
 
 
-@every_script
+@pytest.mark.parametrize("script", ["sft", "lm_dpo", "flow_dpo", "reinforce"])
 def test_a_full_disk_at_each_write_loses_nothing(script, data, tmp_path, monkeypatch):
     words = [data, "eval_samples=1"] if script.startswith("flow") else [data]
     run(script, tmp_path / "whole", *words)

@@ -193,7 +193,14 @@ def test_each_stage_starts_from_the_one_before_and_transformers_loads_the_last(
     adapters = []
     for script, (rows, word) in stages.items():
         words = [f"model={model}", f"data={write_rows(tmp_path / f'{script}.jsonl', rows)}", word]
-        words += ["steps=1", f"lr={lr}", "lr_warmup=0", "eval_every=0", "device=cpu"]
+        words += [
+            "max_new_tokens=16",
+            "steps=1",
+            f"lr={lr}",
+            "lr_warmup=0",
+            "eval_every=0",
+            "device=cpu",
+        ]
         model = (
             call(script, f"{script}_hf", *words, f"out_dir={tmp_path / script}").folder / "final"
         )

@@ -8,7 +8,7 @@ from test_endings import FAILS_ONCE
 from test_rewards import reward_key
 
 pytestmark = pytest.mark.slow
-# One launch runs all three scripts, since starting the ranks takes most of the time.
+# One launch runs all the scripts, since starting the ranks takes most of the time.
 DRIVER = """
 import importlib, sys
 sys.path.insert(0, {root!r})
@@ -50,7 +50,9 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
     own = {
         "sft": ["rows_per_step=2", "activation_checkpointing=true"],
         "lm_dpo": ["pairs_per_step=5"],
-        "grpo": ["beta=0.1", "curriculum_steps=0", "group_size=2", failing],
+        "kto": [],
+        "distill": [f"teacher={checkpoint('gpt2')}"],
+        "grpo": ["beta=0.1", "curriculum_steps=0", "group_size=2", "minibatches=2", failing],
     }
     folders = {script: tmp_path / ("run" if script == "grpo" else script) for script in own}
 
@@ -74,7 +76,7 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
         assert (
             logged(folder, "grad_norm") == pytest.approx(expected, rel=1e-3) and min(expected) > 0
         )
-        key = {"sft": "loss", "lm_dpo": "margin", "grpo": "sequence_kl"}[script]
+        key = {"sft": "loss", "distill": "teacher_kl", "grpo": "sequence_kl"}.get(script, "margin")
         expected = logged(alone, key, "eval")
         assert logged(folder, key, "eval") == pytest.approx(expected, rel=1e-2, abs=1e-4)
 
