@@ -25,12 +25,14 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed
 	$(BIN)/python -m bench.scaling
+	$(BIN)/python -m bench.large_data
 
 results: .venv/.dev
 	$(BIN)/python -m bench.results
+	$(BIN)/python -m bench.comparisons
 
 gpu-check: .venv/.base
-	$(BIN)/python -m pip install --quiet -e ".[hf]"
+	$(BIN)/python -m pip install --quiet -e ".[hf,bitsandbytes]"
 	$(BIN)/python -m bench.gpu_check
 
 gpu-bench: .venv/.dev

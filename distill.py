@@ -77,6 +77,7 @@ class Config(loading.TuningKeys, loading.LMConfig):
     teacher: Weights = ""
     prompts_per_step: Count = 16  # over all ranks
     group_size: Count = 1  # completions of each prompt
+    eval_samples: Sampling[Count] = 1  # completions of each held-out prompt
     max_new_tokens: Shaping[Sampling[Count]] = 256  # the length cap of a completion
     # of both models; 0 is greedy, for eval and sample only
     temperature: Sampling[NonNegative] = 1.0
@@ -174,7 +175,7 @@ def rollouts(
     cfg: Config, setup: "Setup", student: LM, problems: list[Row], step: int
 ) -> tuple[list[Completion], list[Record]]:
     """A completion for each problem. Step 0 means evaluation. `rewards` are only measured."""
-    G = cfg.group_size if step > 0 else 1
+    G = cfg.group_size if step > 0 else cfg.eval_samples
     mine = shard(len(problems), together=G)
     purpose = ("tokens", step)
     completions = batching.sample_replies(cfg, student, setup.tokenizer, problems, mine, purpose)
@@ -189,7 +190,8 @@ def rollouts(
 @torch.no_grad()
 def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Record, list[Record]]:
     """The reverse KL on held-out prompts, always with the same random numbers."""
-    completions, records = rollouts(cfg, setup, student, setup.data.held_out, step=0)
+    rows = [row for row in setup.data.held_out for _ in range(cfg.eval_samples)]
+    completions, records = rollouts(cfg, setup, student, rows, step=0)
     sums = []
     for batch in sharding.each_pass(student, micro_batches(cfg, student, completions)):
         prompts = [one.prompt for one in batch]
@@ -200,7 +202,9 @@ def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Rec
         record["teacher_kl"] = total / record["tokens"]
 
     tokens = sum(record["tokens"] for record in records)
-    metrics = averages(records) | standard_errors(records, 1, ["teacher_kl", "reward", "accuracy"])
+    metrics = averages(records) | standard_errors(
+        records, cfg.eval_samples, ["teacher_kl", "reward", "accuracy"]
+    )
     del metrics["teacher_kl"]  # that of the report is a mean over tokens, and not over rows
     return {"teacher_kl": sum(sums) / tokens} | metrics, records
 

@@ -19,7 +19,7 @@ FOLDER = ROOT / "runs/results"
 
 @dataclass
 class Suite:
-    """One table. The first run that needs a warm start pays for it."""
+    """One table."""
 
     metrics: list[str]
     runs: dict[str, str]  # {name: a shipped config, and overrides}
@@ -42,6 +42,7 @@ TINY = {
             "no gold": "grpo_gold inject_gold=false",
         },
     ),
+    "distill_demo": Suite(["teacher_kl", "reward"], {"distilled spelling": "distill_char"}),
     "guess": Suite(["accuracy", "turns"], {"guess": "grpo_guess"}),
     "lm_dpo": Suite(
         ["quality", "diversity", "preference_accuracy"],
@@ -120,7 +121,7 @@ def python(*arguments: str) -> tuple[str, float]:
         _, status, usage = os.wait4(process.pid, 0)
         log.seek(0)
         output = log.read()
-    if status != 0:
+    if status != 0 and "made no update" not in output:  # an ablation may well have no signal
         sys.exit(f"{shlex.join(arguments)} failed: {output[-2000:]}")
     return output, usage.ru_utime + usage.ru_stime
 
@@ -132,8 +133,8 @@ def run(name: str, words: str, seed: int, data_keys: list[str]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     script = next(path.name for path in ROOT.glob("*.py") if words.startswith(f"{path.stem}_"))
     overrides = [*data_keys, f"seed={seed}", f"out_dir={folder}"]
-    log, seconds = python(script, *shlex.split(words), *overrides)
-    result: dict[str, Any] = {"seconds": seconds, "warm": "warm start (once)" in log}
+    _, seconds = python(script, *shlex.split(words), *overrides)
+    result: dict[str, Any] = {"seconds": seconds}
 
     if "coin_flip" in words or "eval_every=0" in words:  # judge it by the task's own reward
         python(script, str(folder), "mode=eval", "rewards={}")

@@ -8,11 +8,12 @@ sequence. `--rehearse` goes through all of it on the CPU, with compile=true, to 
 import argparse
 import contextlib
 import copy
-import importlib
+import importlib.util
 import io
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,9 @@ TINY = {
     "sft": ["sft_char"],
     "lm_dpo": ["lm_dpo_plain", "pool_size=4", "quality_gate=null", VARIETY],
     "grpo": ["grpo_char", "beta=0.1", VARIETY],
+    "kto": ["kto_char", "pool_size=4", VARIETY],
+    "reward_model": ["reward_model_char", VARIETY],
+    "distill": ["distill_char"],
     "flow_dpo": ["flow_dpo_online", "min_gap=0"],
     "flow_grpo": ["flow_grpo_tiny"],
     "reinforce": ["reinforce_char", "search_chains=0", VARIETY],
@@ -134,11 +138,20 @@ class Checks:
         data = write_rows(self.scratch / "rows.jsonl", rows)
         words += (f"model={self.scratch / name}", f"data={data}", f"device={self.device}")
         words += ("steps=2", "eval_every=0", "show_every=0", "dtype=bfloat16", VARIETY)
+        words += ("max_new_tokens=16",)
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         step = self.train("grpo", name, "grpo_hf", *words)[-1]
         expect(bool(step["grad_norm"]), "the gradient is 0, or not finite")
         return step
+
+    def qlora(self) -> str:
+        """Through bitsandbytes. 4-bit weights give another gradient, but not a far other one."""
+        if not importlib.util.find_spec("bitsandbytes"):
+            return "but not run: it needs the bitsandbytes extra"
+        plain = self.grpo_on(TWO_LAYERS, 20)
+        shutil.rmtree(self.scratch / f"grpo-{TWO_LAYERS['hidden_size']}-20")
+        return same_norms([self.grpo_on(TWO_LAYERS, 20, "quantize=nf4")], [plain], tolerance=0.5)
 
     def long_sequence(self, tokens: int) -> str:
         step = self.grpo_on(TWO_LAYERS, tokens, "prompts_per_step=1", "group_size=2")
@@ -186,6 +199,7 @@ def main() -> None:
         todo[f"{ranks} ranks under torchrun"] = partial(checks.ranks, ranks, shard=False)
         if ranks > 1:
             todo["sharding"] = partial(checks.ranks, ranks, shard=True)
+        todo["QLoRA"] = checks.qlora
         todo["a long sequence"] = partial(checks.long_sequence, 2000 if rehearse else 16000)
 
         for name, check in todo.items():

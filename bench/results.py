@@ -34,9 +34,8 @@ def suite_table(suite: Suite) -> str:
             row.append(" → ".join(span([r[stage].get(key) for r in runs]) for stage in stages))
         rivals = list(runs[0].get("baselines", ()))
         row += [span([r["baselines"][rival] for r in runs]) for rival in rivals]
-        seconds = span([r["seconds"] for r in runs], digits=0)
-        rows.append([*row, f"{seconds} (w)" if any(r["warm"] for r in runs) else seconds])
-    return table(["Run", "Config", *suite.metrics, *rivals, "Seconds"], rows)
+        rows.append(row)
+    return table(["Run", "Config", *suite.metrics, *rivals], rows)
 
 
 def samples_of(name: str, seed: int, split: str) -> list[dict[str, Any]]:

@@ -20,7 +20,6 @@ from bench.experiments import FOLDER, folder_of, python
 from bench.workloads import write_rows
 from plainloop import common
 from plainloop.inputs import audio_clips as clips
-from plainloop.inputs.splits import split_rows
 from plainloop.models import loading
 from plainloop.models.audio import loading as audio
 from plainloop.models.decoder import LM
@@ -51,8 +50,8 @@ def trec(folder: Path) -> dict[str, list[float]]:
     cfg = load_config(grpo.Config, ["grpo_trec", *data, f"out_dir={FOLDER}/unused"])
     setup = grpo.Setup(cfg)
     encode = setup.tokenizer.encode
-    prompts = [problem.prompt for problem in setup.held_out]
-    golds = torch.tensor([encode(" " + problem.row["answer"])[0] for problem in setup.held_out])
+    prompts = [list(row.prompt_ids) for row in setup.data.held_out]
+    golds = torch.tensor([encode(" " + row["answer"])[0] for row in setup.data.held_out])
     labels = golds.unique()
 
     def accuracy(guesses: Tensor) -> float:
@@ -68,7 +67,7 @@ def trec(folder: Path) -> dict[str, list[float]]:
         "Zero-shot, calibrated": [accuracy(labels[calibrated.argmax(dim=1)])],
     }
     for seed in SEEDS:
-        rows = random.Random(seed).sample([problem.row for problem in setup.train], SFT_LABELS)
+        rows = random.Random(seed).sample(list(setup.data.train), SFT_LABELS)
         seen: Counter[str] = Counter()
         examples = ""
         for row in rows:
@@ -81,7 +80,7 @@ def trec(folder: Path) -> dict[str, list[float]]:
         taught = [{"prompt": row["prompt"], "completion": " " + row["answer"]} for row in rows]
         run = folder_of("TREC, SFT", seed)
         words = [f"data={write_rows(FOLDER / f'trec_sft_{seed}.jsonl', taught)}", f"out_dir={run}"]
-        python("sft.py", "sft_hf", *words, f"seed={seed}", "epochs=1", "chat=false", "eval_every=0")
+        python("sft.py", "sft_hf", *words, f"seed={seed}", "lr=3e-4", "chat=false", "eval_every=0")
         tuned = loading.assemble(cfg, cfg.model, str(run / "final"), CPU)
         guesses = next_token_logp(tuned, prompts, start=[]).argmax(dim=1)
         scores.setdefault(f"SFT on {SFT_LABELS} labelled questions", []).append(accuracy(guesses))
@@ -98,7 +97,7 @@ def speech(recordings: Path) -> dict[str, Any]:
         cfg = load_config(flow_dpo.Config, words)
         setup = clips.Clips(cfg)
         task = setup.task
-        held_out = split_rows(cfg, task, "eval")
+        held_out = list(setup.data.table("eval"))
         base = audio.starting_model(cfg, task, CPU)
         draw = random.Random(seed)
 

@@ -5,14 +5,16 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 lora_alpha: 32
 teacher: HuggingFaceTB/SmolLM2-360M-Instruct
-prompts_per_step: 16
 
 # The demo. With `data`, this section is left out, and the defaults for such a job apply.
 without_data:
   task: sums
-  steps: 30
+  rewards: {answer: 1}    # only measured
+  steps: 24
+  prompts_per_step: 4
+  group_size: 4
   max_new_tokens: 24
   lr: 3e-4
-  eval_every: 15
-  save_every: 15
-  show_every: 15
+  eval_samples: 4
+  eval_every: 24
+  show_every: 12

@@ -98,7 +98,7 @@ class Encoder:
         arguments = self.arguments(row)
         turns = as_messages(reply, "assistant")
         if isinstance(prompt, str) and not any("tool_calls" in turn for turn in turns):
-            words = tokenizer.unended("".join(turn["content"] for turn in turns))
+            words = self.following(prompt, "".join(turn["content"] for turn in turns))
             self.check_rendering(row, prompt, arguments, prompt)
             return tokenizer.tokenize([prompt, words + tokenizer.end_after(prompt)])
 
@@ -149,11 +149,16 @@ class Encoder:
             return list(itertools.compress(ids[start:], taught[start:]))
         # A token lies across the join, and the model would have had to begin a new one.
         tokenizer = self.tokenizer
-        end = tokenizer.end_after(tokenizer.decode(row.prompt_ids, keep_special=True))
-        words = tokenizer.unended(first["content"])
-        if row.thinking:
-            words = words.lstrip().removeprefix(row.thought_tags[0]).lstrip("\n")
-        return tokenizer.encode(tokenizer.as_text(words, is_reply=True) + end)
+        prompt = tokenizer.decode(row.prompt_ids, keep_special=True)
+        words = tokenizer.as_text(self.following(prompt, first["content"]), is_reply=True)
+        return tokenizer.encode(words + tokenizer.end_after(prompt))
+
+    def following(self, prompt: str, reply: str) -> str:
+        """The reply without its end token, and without opening a thought that the prompt opened."""
+        opening = self.tokenizer.thought_tags[0]
+        if prompt.rstrip().endswith(opening) and reply.lstrip().startswith(opening):
+            reply = reply.lstrip().removeprefix(opening).lstrip("\n")
+        return self.tokenizer.unended(reply)
 
     def check_rendering(
         self, row: Row, dialogue: str | Messages, arguments: Arguments, text: str

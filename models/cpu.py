@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from plainloop.models.decoder import Linear
 
 CPU_INFO = Path("/proc/cpuinfo")
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
-IS_AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
-USE_ONEDNN = IS_AMD and CAPABILITY == "AVX512"
-HAS_FBGEMM = CAPABILITY.startswith("AVX") and torch.backends.quantized.engine in ("x86", "fbgemm")
+USE_ONEDNN = CAPABILITY == "AVX512" and CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
+HAS_FBGEMM = CAPABILITY.startswith("AVX") and "fbgemm" in torch.backends.quantized.supported_engines
 
 SMALLEST = 1 << 16  # weights in a matrix. Below this, setting either up costs more than it saves
 # Near 0, float16 has steps of 2^-24. So it moves the very smallest bfloat16 weights by up to half
@@ -35,14 +34,14 @@ halves = WeakIdKeyDictionary()  # a copy is slow to make, so it lives as long as
 def speed_up(model: Any) -> None:
     """Give the linear layers of a model on the CPU these products."""
     for layer in model.modules():
-        if type(layer) in (Linear, nn.Linear) and layer.weight.numel() >= SMALLEST:
+        if type(layer) is Linear and layer.weight.numel() >= SMALLEST:
             layer.__class__ = CpuLinear
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, by the faster library."""
     weight = weight.to(x.dtype)
-    if USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+    if USE_ONEDNN and x.dtype == torch.float32 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
     return F.linear(x, weight)
 

@@ -86,19 +86,21 @@ class LMConfig(RunConfig):
 
     def job_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
+        is_real = not self.is_tiny
         with contextlib.suppress(UserError):  # `load_tokenizer` will say what is wrong
             base, adapter = hub.sources(self)
+            is_real = is_real and not (hub.find(base) / "char_tokenizer.json").exists()
             if adapter or not self.is_tiny:
                 defaults |= hub.prompt_keys(adapter or base)
             if adapter and "lora_rank" not in given:  # go on training it
                 saved = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
                 defaults["lora_rank"] = saved.get("r", 1)
-            if not self.is_tiny and not (hub.find(base) / "char_tokenizer.json").exists():
-                full_rate, lora_rate = self.usual_rates
-                defaults["lr"] = lora_rate if (defaults | given).get("lora_rank") else full_rate
-                defaults["max_length"] = None
-                if self.has_fixed_rows and self.data and "steps" not in given:
-                    defaults["epochs"] = 1.0
+        if is_real:
+            full_rate, lora_rate = self.usual_rates
+            defaults["lr"] = lora_rate if (defaults | given).get("lora_rank") else full_rate
+            defaults["max_length"] = None
+            if self.has_fixed_rows and self.data and "steps" not in given:
+                defaults["epochs"] = 1.0
         return {key: value for key, value in defaults.items() if hasattr(type(self)(), key)}
 
 

@@ -110,9 +110,9 @@ def decode(
         offsets = noise * joined(normal, device)
     seeds = torch.tensor([rng.integers(1 << 32) for rng in rngs], device=device)
     end_ids = torch.tensor(tokenizer.eos_ids, device=device)
-    forced = torch.full((B,), FREE, device=device)
+    forced = torch.full_like(seeds, FREE)
     live = torch.arange(B, device=device)  # the rows that are still in the cache
-    t = torch.tensor([0], device=device)
+    t = live.new_zeros(1)
     ids = torch.full((B, max_new_tokens), FREE, device=device)  # filled in a column at a time
     logprobs, entropies = torch.zeros(2, B, max_new_tokens, device=device)
     pick = compiled(choose, model.compiles)

@@ -44,13 +44,14 @@ def launch(tmp_path, ranks, jobs):
 def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, tmp_path):
     """Tied weights, passes that do not divide, a rank with no rows, and an error on one rank."""
     rows = [{"prompt": "the cat" + " sat" * i, "completion": " on the mat"} for i in range(5)]
+    marked = [row | {"label": i % 2} for i, row in enumerate(rows)]
     shared = [f"model={checkpoint('llama')}", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"]
     shared += ["task=", "warm_steps=null", "lr=1e-3", "micro_batch=1", "steps=6", "save_every=0"]
     failing = reward_key(tmp_path, FAILS_ONCE.replace("STEP", "1"))
     own = {
         "sft": ["rows_per_step=2", "activation_checkpointing=true"],
         "lm_dpo": ["pairs_per_step=5"],
-        "kto": [],
+        "kto": [f"data={write_rows(tmp_path / 'marked.jsonl', marked)}"],
         "distill": [f"teacher={checkpoint('gpt2')}"],
         "grpo": ["beta=0.1", "curriculum_steps=0", "group_size=2", "minibatches=2", failing],
     }
