@@ -8,18 +8,14 @@ two add TREC and speech, whose data they name. --keep reuses the finished runs i
 
 import argparse
 import json
-import re
 import shutil
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from bench import figures
-from bench.experiments import FOLDER, SUITES, TINY, Suite, folder_of, python, results, run, span
+from bench.experiments import FOLDER, SUITES, TINY, Suite, python, results, run, span
 from bench.measure import ROOT, fill_in, table
-from plainloop.plumbing.plot import read_metrics
-from plainloop.tasks import mod10
 
 DOCS = ROOT / "docs"
 
@@ -38,25 +34,6 @@ def suite_table(suite: Suite) -> str:
     return table(["Run", "Config", *suite.metrics, *rivals], rows)
 
 
-def samples_of(name: str, seed: int, split: str) -> list[dict[str, Any]]:
-    lines = (folder_of(name, seed) / "samples.jsonl").read_text().splitlines()
-    return [sample for sample in map(json.loads, lines) if sample["split"] == split]
-
-
-def controller_choices() -> str:
-    """The commonest strategies for each kind of problem, with the accuracy on that kind."""
-    kind_of = {row["prompt"]: row["kind"] for row in mod10.rows("test")}
-    rows = [[kind] for kind in mod10.FORMS]
-    for seed in figures.SEEDS:
-        tested = samples_of("controller", seed, "test")
-        for row in rows:
-            own = [sample for sample in tested if kind_of[sample["prompt"]] == row[0]]
-            chains = [re.findall(r"(?m)^\[\d\] (\w+) of", sample["graph"]) for sample in own]
-            usual = statistics.mode(", ".join(chain) for chain in chains)
-            row.append(f"{usual} ({statistics.mean(s['accuracy'] for s in own):.2f})")
-    return table(["Kind", *(f"Seed {seed}" for seed in figures.SEEDS)], rows)
-
-
 def sentiment_table() -> str:
     rows = []
     for name, key in (("GRPO", "reward"), ("DPO", "quality")):
@@ -66,23 +43,6 @@ def sentiment_table() -> str:
         config = f"`{SUITES['sentiment'].runs[name]}`"
         rows.append([name, config, " → ".join(rewards), kl, span([r["seconds"] for r in runs], 0)])
     return table(["Run", "Config", "P(positive)", "KL at the end", "Seconds"], rows)
-
-
-def sentiment_samples() -> str:
-    """Not a selection: seed 0's first reply to each of the first two held-out openings."""
-    rows = []
-    for label, name, which in (("Start", "GRPO", 0), ("GRPO", "GRPO", -1), ("DPO", "DPO", -1)):
-        step = read_metrics(folder_of(name, 0))[which]["step"]
-        first_replies: dict[str, dict[str, Any]] = {}
-        for sample in samples_of(name, 0, "eval"):
-            if sample["step"] == step:
-                first_replies.setdefault(sample["prompt"], sample)
-        for prompt, sample in list(first_replies.items())[:2]:
-            one_line = re.sub(r"\s+", " ", sample["completion"])
-            text = re.sub(r"([\\`*_\[\]<>|])", r"\\\1", one_line)  # Markdown must not act on it
-            opening = prompt.removeprefix("Movie review: ")
-            rows.append([label, f"**{opening}**{text}", f"{sample['reward']:.2f}"])
-    return table(["Model", "Review", "Reward"], rows)
 
 
 def rivals(which: str, data: Path, keep: bool) -> Any:
@@ -139,11 +99,10 @@ def main() -> None:
             job.result()
 
     parts = {name: suite_table(SUITES[name]) for name in chosen}
-    parts["choices"] = controller_choices()
     figures.learning_curves().savefig(DOCS / "curves.png", dpi=80)
     figures.spectrograms().savefig(DOCS / "spectrograms.png", dpi=80)
     if args.real:
-        parts |= {"sentiment": sentiment_table(), "reviews": sentiment_samples()}
+        parts["sentiment"] = sentiment_table()
         figures.reward_against_kl().savefig(DOCS / "sentiment.png", dpi=90)
     if args.trec:
         parts["trec"] = trec_table(rivals("trec", args.trec, args.keep))
