@@ -21,6 +21,8 @@ from bench.workloads import MODEL, WORDS
 
 SFT = ["sft.py", "sft_hf", f"model={MODEL}", "rows_per_step=1", "lr_decay=none", "eval_every=0"]
 
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+
 
 def write_chats(path: Path, count: int, sentences: int) -> Path:
     """Two questions and two replies. With 7 sentences in each, a chat has about 300 tokens."""
@@ -35,19 +37,26 @@ def write_chats(path: Path, count: int, sentences: int) -> Path:
     return path
 
 
-def cost(data: Path, steps: int, checkout: Path = ROOT, ranks: int = 0) -> list[float]:
-    """Of a run up to this step, or of resuming it: [processor seconds, seconds, peak MiB]."""
+def cost(data: Path, steps: int, checkout: Path = ROOT, ranks: int = 0) -> tuple[float, float]:
+    """Of starting or resuming a run, on Linux: (processor seconds to its next step, peak MiB)."""
     folder = data.with_name(f"{data.stem}-{checkout.name}")
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     command = [sys.executable, *(torchrun if ranks else []), *SFT]
     command += [f"data={data}", f"steps={steps}", f"out_dir={folder}"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PLAINLOOP_CACHE": str(data.with_name("cache"))}
     start = time.time()
-    process = subprocess.Popen(command, cwd=checkout, env=env, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, cwd=checkout, env=env | UNBUFFERED, stdout=subprocess.PIPE)
+    spent = 0.0
+    for line in process.stdout or []:
+        if line.startswith((b"starting", b"resuming")):  # the last that it says before the step
+            stat = Path(f"/proc/{process.pid}/stat").read_text().split()
+            spent = (int(stat[13]) + int(stat[14])) / os.sysconf("SC_CLK_TCK")
+            # torchrun's own processor time is not its ranks', so there we go by the clock.
+            spent = time.time() - start if ranks else spent
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         sys.exit(f"{' '.join(command)} failed")
-    return [usage.ru_utime + usage.ru_stime, time.time() - start, usage.ru_maxrss / 1024]
+    return spent, usage.ru_maxrss / 1024
 
 
 def main() -> None:
@@ -66,12 +75,12 @@ def main() -> None:
                 theirs.result()  # both cores are needed
             first, again = cost(data, 1, ranks=ranks), cost(data, 2, ranks=ranks)
             label = f"{count:,}" + (f" short ones, on {ranks} ranks" if ranks else "")
-            # torchrun's own processor time is not its ranks', so there we go by the clock.
-            seconds = [f"{one[1 if ranks else 0]:.0f}" for one in (first, again)]
-            rows.append([label, *seconds, f"{first[2]:.0f}", f"{again[2]:.0f}"])
+            rows.append(
+                [label, f"{first[0]:.1f}", f"{again[0]:.1f}", f"{first[1]:.0f}", f"{again[1]:.0f}"]
+            )
             print(rows[-1], flush=True)
         if args.against:
-            print("the other checkout (processor seconds, seconds, peak MiB):", theirs.result())
+            print("the other checkout (processor seconds, peak MiB):", theirs.result())
     header = ["Chats", "First start, s", "Resume, s", "Peak MiB at first", "On resuming"]
     fill_in(ROOT / "docs/speed.md", {"rows": table(header, rows)})
 

@@ -10,7 +10,9 @@ A reply lies between two marks. It starts after whatever the template writes to 
 runs through the first token at which sampling would stop.
 """
 
+import functools
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +23,11 @@ from plainloop.models.tokenizer import (
     Message,
     Messages,
     Tokenizer,
+    said,
     split_reasoning,
 )
+
+SLOT = "\ufdd2" * 2  # stands for a message's text. Like the MARK, no real text has it
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -47,8 +52,36 @@ def with_mark(message: Message) -> Message:
 
 
 def read_and_taught(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> list[str]:
-    """[what is read, a taught reply, what is read, ..., whatever follows the last reply]"""
+    """[what is read, a taught reply, what is read, ..., whatever follows the last reply]
 
+    `by_marks` finds that with a rendering for each reply. But plain conversations with the same
+    roles are laid out alike, so fill in one layout, and see that this gives the true rendering.
+    """
+    contents = [message["content"] for message in messages]
+    has_thoughts = any(tag in "".join(contents) for tag in [*tokenizer.thought_tags, "think>"])
+    if (
+        all(len(message) == 2 for message in messages)
+        and not has_thoughts
+        and "tools" not in arguments
+    ):
+        roles = tuple(message["role"] for message in messages)
+        pieces = []
+        for first, *rest in layout(tokenizer, roles, json.dumps(arguments)):
+            pieces.append(first + "".join(contents.pop(0) + after for after in rest))
+        if "".join(pieces) == tokenizer.render(messages, False, arguments):
+            return pieces
+    return by_marks(tokenizer, messages, arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def layout(tokenizer: Tokenizer, roles: tuple[str, ...], arguments: str) -> list[list[str]]:
+    """The pieces of such a conversation, cut where its texts go. None if one has no place."""
+    pieces = by_marks(tokenizer, [said(role, SLOT) for role in roles], json.loads(arguments))
+    is_whole = "".join(pieces).count(SLOT) == len(roles)
+    return [piece.split(SLOT) for piece in pieces if is_whole]
+
+
+def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> list[str]:
     def between_marks(messages: Messages, open_reply: bool = False) -> list[str]:
         return tokenizer.render(messages, open_reply, arguments).split(MARK)
 

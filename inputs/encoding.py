@@ -175,6 +175,8 @@ class Encoder:
         # Every template spells calls and schemas in its own way, but all keep their names.
         lost = {"tools": function_names(arguments.get("tools", []))}
         for message in dialogue if isinstance(dialogue, list) else []:
+            if len(message) == 2 and message["content"] in text:  # the usual case
+                continue
             thought, words = split_reasoning(message, tokenizer.thought_tags)
             calls = function_names(message.get("tool_calls", []))
             lost.setdefault("tool_calls", []).extend(calls)

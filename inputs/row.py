@@ -6,6 +6,7 @@ column means asks for one, so that an answer of 007 never turns into 7.
 
 import ast
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -24,8 +25,10 @@ from plainloop.plumbing.settings import as_float
 OPENS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
 )
+AS_JSON = json.JSONEncoder(default=str, separators=(",", ":"), check_circular=False)
 
 
+@functools.lru_cache(maxsize=1024)  # every row has the same few
 def column_name(name: str) -> str:
     """The name that we know a column by: " Final Answer" is final_answer."""
     return "_".join(str(name).lower().split())
@@ -68,7 +71,7 @@ class Row(dict[str, Any]):
     def as_line(self) -> str:
         """All of it on one line of JSON, for the cache."""
         attributes = vars(self) | {"used": sorted(self.used)}
-        return json.dumps([self, attributes], default=str, separators=(",", ":")) + "\n"
+        return AS_JSON.encode([self, attributes]) + "\n"
 
     @classmethod
     def from_line(cls, line: str | bytes) -> "Row":

@@ -161,7 +161,7 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     row.prompt_ids = ids[:first]
     row.replies = [ids[first:end]]
     encoder.cut(row)
-    row.taught = list(map(int, taught[first : first + len(row.replies[0])]))
+    row.taught = list(bytes(taught[first : first + len(row.replies[0])]))  # as 0 and 1
 
 
 def encode_opening(encoder: Encoder, row: Row) -> None:
