@@ -223,7 +223,7 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # F.rms_norm is the same, but makes more passes over x on a CPU. torch.compile fuses this.
-        length = x.float().norm(dim=-1, keepdim=True)
+        length = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
         return x * (length**2 / x.size(-1) + self.eps).rsqrt() * self.weight
 
 

@@ -396,14 +396,14 @@ def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Te
 
 
 def store_as_published(model: Decoder) -> None:
-    """Frozen MLPs that were published in bfloat16 go back to it, and are widened for each use.
+    """Frozen attention weights that were published in bfloat16 go back to it.
 
-    That makes room for the sampler's copy of them. A model that is too large to get such a copy
-    would be widened for every token, so it stays float32.
+    That makes some room for the sampler's copy. They are widened for each use, which would be slow
+    for the larger MLPs, and for a model that is too large to get such a copy.
     """
     if sum(weight.nbytes for weight in model.model.layers.parameters()) < CPU_MEMORY // 2:
         for name, weight in model.named_parameters():
-            is_spare = ".mlp." in name and not weight.requires_grad
+            is_spare = ".self_attn." in name and not weight.requires_grad
             if is_spare and torch.equal(weight.bfloat16().float(), weight):
                 weight.data = weight.bfloat16()
 

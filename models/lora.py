@@ -166,7 +166,8 @@ def lora_layers(model: nn.Module) -> dict[str, LoRA]:
 
 
 def is_trainable(module: nn.Module) -> bool:
-    return any(p.requires_grad for p in module.parameters())
+    """A 4-bit weight never has a gradient, but nobody has chosen to freeze it."""
+    return any(p.requires_grad or hasattr(p, "quant_state") for p in module.parameters())
 
 
 def matches(name: str, target: str) -> bool:

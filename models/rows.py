@@ -216,7 +216,7 @@ def compiled(function: Callable[..., Any], wanted: bool) -> Callable[..., Any]:
 # How the work is cut up changes a result only by rounding.
 
 CPU_MEMORY = 2 << 30  # bytes to work in. More would not make a CPU faster
-FEWEST_TOKENS = 256  # fewer make a matrix product inefficient
+FEWEST_TOKENS = 128  # fewer make a matrix product inefficient
 MOST_TOKENS = 16384  # and more make it no faster
 KEYS_IN_A_TOKEN = 16  # a token's activations take as much as the keys and values of this many
 LONG = 512  # past this many tokens in a row, padding others to its length is worth avoiding

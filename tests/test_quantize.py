@@ -1,5 +1,7 @@
 """QLoRA against peft, on the same quantised model."""
 
+import json
+
 import pytest
 import torch
 from helpers import (
@@ -74,6 +76,8 @@ def test_it_samples_and_resumes_exactly(script, checkpoint, tmp_path):
     for name, steps in (("whole", 2), ("parts", 1), ("parts", 2)):
         call(script, *words, f"steps={steps}", f"out_dir={tmp_path / name}")
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    adapted = json.loads((tmp_path / "whole/final/adapter_config.json").read_text())
+    assert len(adapted["target_modules"]) == 7
 
 
 @pytest.mark.parametrize("word", ["lora_rank=0", "shard=true", "vllm_urls=[http://127.0.0.1:1]"])
