@@ -319,6 +319,9 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
         products = torch.float32
     stored = torch.float32 if trains_all else products
 
+    if in_4_bits(cfg, config):
+        sharding.map_large_tensors(device)
+
     model: Any
     if in_4_bits(cfg, config) or (unsupported(config) and not is_lstm):
         hf = transformers_lm.from_pretrained(folder, config, stored, device, in_4_bits(cfg, config))

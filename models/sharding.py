@@ -163,3 +163,14 @@ def return_freed_memory(device: torch.device) -> None:
     """On a CPU, glibc keeps what we free, in pieces that are too small for whole weights."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def map_large_tensors(device: torch.device) -> None:
+    """From now on, glibc maps each block of 1 MiB or more apart, and returns it when it is freed.
+
+    That is slower. But a 4-bit model makes a whole matrix for each use, between small tensors that
+    stay, and on a CPU the gaps could take more memory than the 4 bits have saved.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3  # the number of that setting
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
