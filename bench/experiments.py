@@ -42,7 +42,7 @@ TINY = {
             "no gold": "grpo_gold inject_gold=false",
         },
     ),
-    "distill_demo": Suite(["teacher_kl", "reward"], {"distilled spelling": "distill_char"}),
+    "distill_demo": Suite(["teacher_kl", "reward"], {"distilled spelling": "distill_char"}, (0, 1)),
     "guess": Suite(["accuracy", "turns"], {"guess": "grpo_guess"}),
     "lm_dpo": Suite(
         ["quality", "diversity", "preference_accuracy"],
