@@ -155,7 +155,7 @@ def stated(text: str) -> str | None:
 def gold_answer(gold: Any) -> str:
     """The answer itself, out of a gold that may be a whole worked solution or have a unit."""
     text = str(gold).strip()
-    last_line = re.search(r"\nA: (.+)$", text)
+    last_line = re.search(r"(?:\n|[.!?\d] +)A: ?(.+)$", text)
     text = stated(text) or (last_line[1] if last_line else text)
     # A unit is set apart, as in "11 (pears)" or "48\text{ cm}". "12 Angry Men" is no number.
     with_unit = re.fullmatch(r"([-\d.,/$\\]+) ?(\([a-z ]{2,}\)|\\text\{[a-z ]+\}(\^2|\^3)?)", text)
