@@ -58,17 +58,15 @@ def read_and_taught(tokenizer: Tokenizer, messages: Messages, arguments: Argumen
     roles are laid out alike, so fill in one layout, and see that this gives the true rendering.
     """
     contents = [message["content"] for message in messages]
-    has_thoughts = any(tag in "".join(contents) for tag in [*tokenizer.thought_tags, "think>"])
-    if (
-        all(len(message) == 2 for message in messages)
-        and not has_thoughts
-        and "tools" not in arguments
-    ):
+    words = "".join(contents)
+    has_thoughts = any(tag in words for tag in [*tokenizer.thought_tags, "think>"])
+    is_plain = all(len(message) == 2 for message in messages) and "tools" not in arguments
+    if is_plain and not has_thoughts:
         roles = tuple(message["role"] for message in messages)
         pieces = []
         for first, *rest in layout(tokenizer, roles, json.dumps(arguments)):
             pieces.append(first + "".join(contents.pop(0) + after for after in rest))
-        if "".join(pieces) == tokenizer.render(messages, False, arguments):
+        if tokenizer.renders_as("".join(pieces), messages, arguments):
             return pieces
     return by_marks(tokenizer, messages, arguments)
 
@@ -152,9 +150,8 @@ def with_thought(
     *earlier, last = messages
     text = tokenizer.render(messages, False, arguments).rpartition(MARK)[2]
     thought, words = split_reasoning(last, tokenizer.thought_tags)
-    if keeps_thought(tokenizer, last, text) or (
-        thought and thought in text and thought not in words
-    ):
+    has_it_unclosed = thought and thought in text and thought not in words
+    if keeps_thought(tokenizer, last, text) or has_it_unclosed:
         return text
 
     # R1's template cuts it out even here. Let it lay out a stand-in, and write the reply ourselves.

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from plainloop.inputs.row import Row, column_name
 from plainloop.plumbing.folder import files_named, hub_parts
-from plainloop.plumbing.messages import UserError, first_line, require, say, warn
+from plainloop.plumbing.messages import UserError, first_line, require, say, told_as, warn
 
 MAX_ROW = 4_000_000  # characters: about a million tokens
 MAX_DEPTH = 32
@@ -68,13 +68,11 @@ def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) 
     datasets = require("datasets", "datasets", f"{key}={name}")
     source, *parts = hub_parts(name)
     options = {"revision": revision} if revision else {}
-    try:
+    with told_as(f"{key}: {name} did not load"):
         has_config = parts and parts[0] in datasets.get_dataset_config_names(source, **options)
         config = parts.pop(0) if has_config or len(parts) > 1 else None
         split = ":".join(parts) or ("train" if key == "data" else "test")
         found = datasets.load_dataset(source, config, split=split, **options)
-    except Exception as error:
-        raise UserError(f"{key}: {name} did not load: {first_line(error)}") from error
     for number, values in enumerate(dataset_rows(found), start=1):
         yield Row(values, f"{name}, row {number}", ignored)
 
@@ -118,15 +116,13 @@ def size_of(value: Any, depth: int = 0) -> int:
     """The number of characters. Deep nesting and broken text are refused on the way."""
     if depth > MAX_DEPTH:
         raise RecursionError
+    if isinstance(value, str):
+        if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
+            raise ValueError("the text is not valid Unicode; save the file as UTF-8")
+        return len(value)
     if isinstance(value, dict):
         value = list(value.values())
-    if isinstance(value, list):
-        return sum(size_of(item, depth + 1) for item in value)
-    if not isinstance(value, str):
-        return 0
-    if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
-        raise ValueError("the text is not valid Unicode; save the file as UTF-8")
-    return len(value)
+    return sum([size_of(item, depth + 1) for item in value]) if isinstance(value, list) else 0
 
 
 def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

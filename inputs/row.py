@@ -25,6 +25,7 @@ from plainloop.plumbing.settings import as_float
 OPENS_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
 )
+EMPTY: tuple[Any, ...] = (None, "", [])
 AS_JSON = json.JSONEncoder(default=str, separators=(",", ":"), check_circular=False)
 
 
@@ -70,14 +71,16 @@ class Row(dict[str, Any]):
 
     def as_line(self) -> str:
         """All of it on one line of JSON, for the cache."""
-        attributes = vars(self) | {"used": sorted(self.used)}
+        attributes = vars(self) | {"used": sorted(self.used), "taught": bytes(self.taught).hex()}
         return AS_JSON.encode([self, attributes]) + "\n"
 
     @classmethod
     def from_line(cls, line: str | bytes) -> "Row":
         columns, attributes = json.loads(line)
         row = cls(columns, "")
-        vars(row).update(attributes, used=set(attributes["used"]))
+        vars(row).update(attributes)
+        row.used = set(attributes["used"])
+        row.taught = list(bytes.fromhex(attributes["taught"]))
         return row
 
     def error(self, message: str) -> UserError:
@@ -89,8 +92,10 @@ class Row(dict[str, Any]):
 
     def first(self, *names: str) -> str:
         """The first of these columns that has a value here, or ""."""
-        filled = (name for name in names if self.get(name) not in (None, "", []))
-        return next(filter(self.has, filled), "")
+        for name in names:
+            if self.get(name) not in EMPTY and name not in self.ignored:
+                return name
+        return ""
 
     def take(self, *names: str) -> str:
         """The same, and that column now counts as read."""

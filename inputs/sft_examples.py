@@ -105,6 +105,7 @@ def conversation(cfg: Any, row: Row) -> tuple[Any, Any] | None:
         )
     row["completion"] = dialogue[replies[-1] :]
     layouts.refuse_labelled_replies(row)
+    del row[column]  # the prompt and the reply hold all of it, and the cache need not have it twice
     return dialogue[: replies[-1]], row["completion"]
 
 

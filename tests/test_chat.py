@@ -1,6 +1,7 @@
 """Nothing in a row is lost on the way to the model. The templates are those of real models."""
 
 import json
+import random
 import re
 from types import SimpleNamespace
 
@@ -313,3 +314,17 @@ def test_the_templates_end_of_turn_stops_sampling_and_rewards_see_special_tags(s
     ids = tokenizer.encode("<filename>a<|im_end|>more")
     reply = sampler.completion(tokenizer, [], ids, [0.0] * len(ids), [0.0] * len(ids))
     assert (reply.text, reply.finished) == ("<filename>a", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smol", "distilgpt2"])
+def test_token_ends_are_the_tokenizers_own_offsets(name, request):
+    tokenizer = HFTokenizer(request.getfixturevalue(name))
+    assert tokenizer.is_byte_level
+    words = [" the", "ing", "\n", "  ", "é", "e\u0301", "漢字", "🙂", "\u00ad", "’", tokenizer.eos]
+    words += map(chr, range(0x80, 0x180))
+    draw = random.Random(0)
+    for _ in range(300):
+        text = "".join(draw.choices(words, [30] * 11 + [1] * 256, k=draw.randrange(12)))
+        theirs = tokenizer.hf.backend_tokenizer.encode(text, add_special_tokens=False)
+        assert tokenizer.split(text) == (theirs.ids, [end for _, end in theirs.offsets])
