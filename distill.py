@@ -134,7 +134,8 @@ def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> No
 
         # 2. Gradient accumulation: both models read what it wrote, a micro-batch at a time.
         totals = [[0.0, 0.0]]  # the loss and the KL, for the log
-        for batch in sharding.each_pass(student, micro_batches(cfg, student, completions)):
+        passes = batching.completion_passes(cfg, student, completions)
+        for batch in sharding.each_pass(student, passes):
             graded = grade(cfg, teacher, batch)  # (B, T)
             replies = [one.ids for one in batch]
             logp = student.logprobs([one.prompt for one in batch], replies, cfg.temperature)
@@ -160,15 +161,9 @@ def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> No
 @torch.no_grad()
 def grade(cfg: Config, teacher: LM, batch: list[Completion]) -> Tensor:
     """The teacher's log p of each token that the student wrote: (B, T)."""
-    # A head may have spare rows past its last token. The student's may have more than the
-    # teacher's.
+    # A head may have spare rows past its last token, and the student's may have more of them.
     replies = [[min(token, teacher.vocab_size - 1) for token in one.ids] for one in batch]
     return teacher.logprobs([one.prompt for one in batch], replies, cfg.temperature or 1)
-
-
-def micro_batches(cfg: Config, model: LM, completions: list[Completion]) -> list[list[Completion]]:
-    tokens = {i: [one.prompt, one.ids] for i, one in enumerate(completions)}
-    return [[completions[i] for i in part] for part in batching.passes(cfg, model, tokens)]
 
 
 def rollouts(
@@ -180,11 +175,8 @@ def rollouts(
     purpose = ("tokens", step)
     completions = batching.sample_replies(cfg, student, setup.tokenizer, problems, mine, purpose)
     rows = [problems[i] for i in mine]
-    records = setup.rewards.score_text(rows, completions, step, [i // G for i in mine])
-    for row, one, record in zip(rows, completions, records, strict=True):
-        record.update(prompt=row["prompt"], completion=one.text, tokens=len(one.ids))
-        record.update(length_capped=not one.finished, entropy=one.entropy)
-    return completions, gather(records)
+    scores = setup.rewards.score_text(rows, completions, step, [i // G for i in mine])
+    return completions, gather(list(map(batching.as_record, rows, completions, scores)))
 
 
 @torch.no_grad()
@@ -193,7 +185,8 @@ def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Rec
     rows = [row for row in setup.data.held_out for _ in range(cfg.eval_samples)]
     completions, records = rollouts(cfg, setup, student, rows, step=0)
     sums = []
-    for batch in sharding.each_pass(student, micro_batches(cfg, student, completions)):
+    passes = batching.completion_passes(cfg, student, completions)
+    for batch in sharding.each_pass(student, passes):
         prompts = [one.prompt for one in batch]
         logp = student.logprobs(prompts, [one.ids for one in batch], cfg.temperature or 1)
         sums += (logp - grade(cfg, teacher, batch)).sum(dim=1).tolist()  # padding holds 0
@@ -202,9 +195,8 @@ def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Rec
         record["teacher_kl"] = total / record["tokens"]
 
     tokens = sum(record["tokens"] for record in records)
-    metrics = averages(records) | standard_errors(
-        records, cfg.eval_samples, ["teacher_kl", "reward", "accuracy"]
-    )
+    errors = standard_errors(records, cfg.eval_samples, ["teacher_kl", "reward", "accuracy"])
+    metrics = averages(records) | errors
     del metrics["teacher_kl"]  # that of the report is a mean over tokens, and not over rows
     return {"teacher_kl": sum(sums) / tokens} | metrics, records
 
@@ -231,9 +223,8 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
-            pending.wait()
+        if dist.is_initialized():
+            dist.all_reduce(p.grad)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -257,9 +248,8 @@ class Setup:
                 )
             ours.context = min(ours.context, theirs.context)
 
-        self.data = Data(
-            cfg, self.task, encode=encoder.problem, made_with=[ours.identity, ours.context]
-        )
+        made_with = [ours.identity, ours.context]
+        self.data = Data(cfg, self.task, encode=encoder.problem, made_with=made_with)
         self.rewards = Rewards(cfg, self.task, self.data, default="")
         self.data.check_columns(self.rewards.columns_read)
         encoder.show(self.data.train)
@@ -274,13 +264,12 @@ def main(cfg: Config) -> dict[str, Any]:
         teacher: Any = None
         if cfg.mode in ("train", "eval"):
             with loading.another_model(cfg, cfg.teacher, "teacher") as its_config:
-                teacher = loading.load_frozen(its_config, setup.task, device)
+                teacher = loading.load_named(its_config, setup.task, device)
+        asked = setup.data.held_out
         return run.do(  # whichever of these `mode` asks for
             train=partial(train, cfg, setup, run, student, teacher),
             evaluate=partial(evaluate, cfg, setup, student, teacher),
-            sample=partial(
-                batching.answer_rows, cfg, student, setup.tokenizer, setup.data.held_out
-            ),
+            sample=partial(batching.answer_rows, cfg, student, setup.tokenizer, asked),
             save=partial(save_model, cfg, setup.tokenizer, student),
         )
 

@@ -161,9 +161,8 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
     count = cfg.prompts_per_step * cfg.group_size * cfg.noisy_steps  # the loss is a mean over these
 
     def sample(prompts: list[str], rngs: list[np.random.Generator]) -> list[Tensor]:
-        return sample_paths(
-            model, sampler.guided_velocity(model, prompts, cfg.guidance), path, rngs
-        )
+        velocity = sampler.guided_velocity(model, prompts, cfg.guidance)
+        return sample_paths(model, velocity, path, rngs)
 
     for step in run.steps(model, optimizer, len(clips.train), cfg.prompts_per_step, average.mean):
         # 1. Sample G clips for each of P prompts, and score them. This rank has the points on the
@@ -202,13 +201,9 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
                     logp = step_logp(points[k + 1], mean, path[k].std)
                     old_logp.setdefault((b, k), logp.detach())  # these weights did the sampling
                     kl = step_kl(mean, ref_means[b][k] if ref_means else mean, path[k].sigma)
+                    own_advantages = advantages[batch].to(logp)
                     losses, clamped = flow_grpo_loss(
-                        logp,
-                        old_logp[b, k],
-                        advantages[batch].to(logp),
-                        kl,
-                        cfg.beta,
-                        cfg.ratio_eps,
+                        logp, old_logp[b, k], own_advantages, kl, cfg.beta, cfg.ratio_eps
                     )
                     loss = losses.sum() / count
                     loss.backward()
@@ -311,9 +306,8 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
-            pending.wait()
+        if dist.is_initialized():
+            dist.all_reduce(p.grad)
 
 
 def main(cfg: Config) -> dict[str, Any]:

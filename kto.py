@@ -31,7 +31,8 @@ Run it:
     python kto.py model=ORG/NAME data=thumbs.jsonl          rows of prompt, completion and label
 
 What to expect. `margin`, which is beta * (the mean g of good replies - that of bad ones), rises. If
-one label is rarer, raise its weight until weight * count is about the same for both.
+one label is rarer, the paper raises its weight until weight * count is about the same for both.
+Try equal weights too: at three good replies to one bad, they did better in docs/results.md.
 
 Departures from the paper. z is a mean over the whole step, and not over a micro-batch, so that it
 does not depend on the number of ranks. A pair is read as one good row and one bad row.
@@ -112,17 +113,19 @@ def kto_loss(
 def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, rows: Table) -> None:
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    weights = weights_of(rows)  # all 1, unless the rows came from pairs with weights
+    all_weights = weights_of(rows)  # all 1, unless the rows came from pairs with weights
 
     for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
         # 1. Draw the step's rows. Every rank draws the same ones.
         numbers = common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)
         drawn = [rows[i] for i in numbers]
         is_good = torch.tensor([row["is_good"] for row in drawn])  # (R,)
+        weights = all_weights[numbers]  # (R,)
 
         # 2. All that needs no gradient: the reference's logp, and z.
         ref_logp = all_logprobs(cfg, reference, drawn)[:, 0]  # (R,)
-        z = gains(cfg, model, reference, mismatched(setup, drawn)).mean().clamp(min=0).item()
+        mismatched_gains = gains(cfg, model, reference, mismatched(setup, drawn))  # (R,)
+        z = max(mismatched_gains.mean().item(), 0.0)
         run.lap("reference")  # a stopwatch, for the log
 
         # 3. Gradient accumulation over this rank's share of the rows, a micro-batch at a time.
@@ -134,9 +137,8 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
             losses = kto_loss(
                 logp, before, labels, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
             )
-            # Dividing by the whole step's count makes the sum over micro-batches and ranks the
-            # mean.
-            loss = (losses * weights[numbers][batch].to(losses)).sum() / cfg.rows_per_step
+            # Divide by the whole step's count, so the sum over micro-batches and ranks is the mean.
+            loss = (losses * weights[batch].to(losses)).sum() / cfg.rows_per_step
             loss.backward()
             records += as_records({"loss": losses, "gain": logp - before, "is_good": labels})
             del logp, losses, loss  # free what is left of the graph before the next pass
@@ -152,7 +154,7 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
         # 5. Log, and evaluate and save if it is time to.
         records = gather(records)
         metrics = {"loss": averages(records)["loss"], "z": z} | margins(cfg, records)
-        run.end_step(metrics, [as_text(setup, drawn[0])])
+        run.end_step(metrics, [setup.as_text(drawn[0])])
 
 
 def gains(cfg: Config, model: LM, reference: LM, rows: Sequence[Row]) -> Tensor:
@@ -171,22 +173,17 @@ def mismatched(setup: Preferences, rows: list[Row]) -> list[Row]:
 
 def margins(cfg: Config, records: list[Record]) -> Record:
     """The mean gain of the good replies and of the bad, and beta times their difference."""
-    means = averages(
-        [{"good_gain" if one["is_good"] else "bad_gain": one["gain"]} for one in records]
-    )
-    return {"margin": cfg.beta * (means.get("good_gain", 0) - means.get("bad_gain", 0))} | means
-
-
-def as_text(setup: Preferences, row: Row) -> Record:
-    prompt, reply = map(setup.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
-    return {"prompt": prompt, "completion": reply, "is_good": row["is_good"]}
+    names = {True: "good_gain", False: "bad_gain"}
+    means = averages([{names[one["is_good"]]: one["gain"]} for one in records])
+    lead = means.get("good_gain", 0) - means.get("bad_gain", 0)
+    return {"margin": cfg.beta * lead} | means
 
 
 def evaluate(
     cfg: Config, setup: Preferences, model: LM, reference: LM, rows: Table
 ) -> tuple[Record, list[Record]]:
     """Have the held-out good replies gained on the bad? Returns (metrics, samples)."""
-    records = [as_text(setup, row) for row in rows]
+    records = list(map(setup.as_text, rows))
     good_share = sum(one["is_good"] for one in records) / max(len(records), 1)
     for one, gain in zip(records, gains(cfg, model, reference, rows).tolist(), strict=True):
         # The mean of these is the margin, and their spread says how noisy it is.
@@ -221,9 +218,8 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
-            pending.wait()
+        if dist.is_initialized():
+            dist.all_reduce(p.grad)
 
 
 def main(cfg: Config) -> dict[str, Any]:

@@ -60,7 +60,7 @@ from plainloop.models.decoder import LM
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.messages import UserError
-from plainloop.plumbing.metrics import Record, as_records, averages, standard_errors
+from plainloop.plumbing.metrics import Record, as_records, averages
 from plainloop.plumbing.ranks import gather, pick_device
 from plainloop.plumbing.run import Run
 from plainloop.plumbing.settings import Count, NonNegative
@@ -103,19 +103,20 @@ def reward_loss(
 def train(cfg: Config, setup: Preferences, run: Run, model: LM, rows: Table) -> None:
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    weights = weights_of(rows)  # all 1, unless the pairs bring their own
+    all_weights = weights_of(rows)  # all 1, unless the pairs bring their own
 
     for step in run.steps(model, optimizer, len(rows), cfg.pairs_per_step):
         # 1. Draw the step's pairs. Every rank draws the same ones.
         drawn = common.draw_rows(len(rows), cfg.pairs_per_step, cfg.seed, step)
         pairs = [rows[i] for i in drawn]
+        weights = all_weights[drawn]
 
         # 2. Gradient accumulation over this rank's share of them, a micro-batch at a time. Dividing
         # by the whole step's count makes the sum over micro-batches and ranks the mean.
         records = []
         for batch in my_batches(cfg, model, pairs):
             losses, measured = pair_losses(cfg, setup, model, [pairs[i] for i in batch])
-            loss = (losses * weights[drawn][batch].to(losses)).sum() / cfg.pairs_per_step
+            loss = (losses * weights[batch].to(losses)).sum() / cfg.pairs_per_step
             loss.backward()
             records += measured
             del losses, loss  # free what is left of the graph before the next pass
@@ -153,23 +154,20 @@ def evaluate(
     cfg: Config, setup: Preferences, model: LM, rows: Table
 ) -> tuple[Record, list[Record]]:
     """Does it rank the held-out pairs as their labels do? Returns (metrics, each pair's)."""
-    ranked = []
+    records = []
     for batch in my_batches(cfg, model, rows):
-        pairs = [rows[i] for i in batch]
-        _, records = pair_losses(cfg, setup, model, pairs)
-        ranked += [setup.as_text(pair) | one for pair, one in zip(pairs, records, strict=True)]
-    ranked = gather(ranked)
-    return averages(ranked) | standard_errors(ranked, 1, ["preference_accuracy"]), ranked
+        _, measured = pair_losses(cfg, setup, model, [rows[i] for i in batch])
+        records += measured
+    return setup.ranking(rows, records)
 
 
 def sample(cfg: Config, setup: Preferences, model: LM, writer: Any) -> list[Record]:
     """mode=sample: the scores of each row's own replies. The starting model writes any it lacks."""
+    lacking = [row for row in setup.data.held_out if not own_replies(row)]
+    written = iter(answer_rows(cfg, writer, setup.encoder.tokenizer, lacking))
     records = []
     for row in setup.data.held_out:
-        replies = own_replies(row)
-        if not replies:
-            [written] = answer_rows(cfg, writer, setup.encoder.tokenizer, [row])
-            replies = [written["completion"]]
+        replies = own_replies(row) or [next(written)["completion"]]
         scores = score_replies(setup.encoder, model, [row] * len(replies), replies)
         records.append({"prompt": row["prompt"], "replies": replies, "scores": scores})
     return records
@@ -197,9 +195,8 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
-            pending.wait()
+        if dist.is_initialized():
+            dist.all_reduce(p.grad)
 
 
 def main(cfg: Config) -> dict[str, Any]:

@@ -191,11 +191,8 @@ def score_row(model: LM, row: Row, hidden: Tensor) -> Record:
     targets = torch.tensor(row.replies[0], device=model.device)[taught]
     loss = 0.0
     right = 0
-    for part, wanted in zip(
-        hidden[taught].split(POSITIONS_AT_ONCE),
-        targets.split(POSITIONS_AT_ONCE),
-        strict=True,
-    ):
+    parts = hidden[taught].split(POSITIONS_AT_ONCE)
+    for part, wanted in zip(parts, targets.split(POSITIONS_AT_ONCE), strict=True):
         logits = model.head(part).float()  # (positions, V)
         loss += F.cross_entropy(logits, wanted, reduction="sum").item()  # -sum of log p
         right += int((logits.argmax(dim=-1) == wanted).sum())
@@ -230,9 +227,8 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(p.grad, async_op=True) for p in params]:
-            pending.wait()
+        if dist.is_initialized():
+            dist.all_reduce(p.grad)
 
 
 def main(cfg: Config) -> dict[str, Any]:

@@ -225,13 +225,10 @@ class Clips:
         spreads = []
         for group in batches(list(latents.values()), cfg.eval_samples):
             if len(group) > 1:
-                spreads.append(
-                    {"variety": torch.stack(list(group)).var(dim=0).mean().sqrt().item()}
-                )
-        metrics = averages(records + gather(spreads))
-        return metrics | standard_errors(
-            records, cfg.eval_samples, ["reward", "judge_accuracy"]
-        ), records
+                variance = torch.stack(list(group)).var(dim=0).mean()
+                spreads.append({"variety": variance.sqrt().item()})
+        errors = standard_errors(records, cfg.eval_samples, ["reward", "judge_accuracy"])
+        return averages(records + gather(spreads)) | errors, records
 
     def sample(self, model: Any) -> list[Record]:
         """mode=sample: a clip for each prompt, in a new folder."""

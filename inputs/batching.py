@@ -1,7 +1,6 @@
 """Encoded rows in batches that fit in memory: to be read by a model, or to be answered by it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,12 @@ from plainloop.plumbing.ranks import gather, shard
 def passes(cfg: Any, model: LM, tokens: dict[int, Any]) -> list[list[int]]:
     """Micro-batches. `tokens` has each row's prompt and replies under its number."""
     return micro_batches(model, tokens, cfg.micro_batch, cfg.micro_tokens)
+
+
+def completion_passes(cfg: Any, model: LM, completions: Sequence[Completion]) -> list[Any]:
+    """The completions in order, in lists that fit one pass of `model`."""
+    tokens = {i: [one.prompt, one.ids] for i, one in enumerate(completions)}
+    return [[completions[i] for i in part] for part in passes(cfg, model, tokens)]
 
 
 def my_share(cfg: Any, model: LM, rows: Sequence[Row]) -> list[list[int]]:
@@ -57,17 +62,30 @@ def sample_replies(
     rows: Sequence[Row],
     numbers: Sequence[int],  # of the rows that this rank is to answer
     purpose: tuple[Any, ...],  # with the seed and a row's number, it decides that row's draws
-    **options: Any,  # for the sampler, in place of the config's
 ) -> list[Completion]:
     """A row has a generator of its own, so it gets the same reply on any rank and in any batch."""
-    options = {"temperature": cfg.temperature, "top_p": cfg.top_p} | options
-    draw: Callable[..., Any] = partial(sampler.generate, model, tokenizer, **options)
+    options = {"temperature": cfg.temperature, "top_p": cfg.top_p}
     replies = []
     with sharding.gathered(model):  # this matters only if shard=true
         for batch in progress(batches(numbers, cfg.sample_batch), "sampling"):
             rngs = [rng(cfg.seed, *purpose, i) for i in batch]
-            replies += draw([rows[i].prompt_ids for i in batch], rngs, cfg.max_new_tokens)
+            prompts = [rows[i].prompt_ids for i in batch]
+            replies += sampler.generate(
+                model, tokenizer, prompts, rngs, cfg.max_new_tokens, **options
+            )
     return replies
+
+
+def as_record(row: Row, reply: Completion, scores: dict[str, Any]) -> dict[str, Any]:
+    """What the log says of a sampled reply."""
+    return {
+        "prompt": row["prompt"],
+        "completion": reply.text,
+        **scores,
+        "tokens": sum(reply.sampled),
+        "length_capped": not reply.finished,
+        "entropy": reply.entropy,
+    }
 
 
 def answer_rows(cfg: Any, model: LM, tokenizer: Any, rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -87,8 +105,7 @@ def sequence_kl(
     Averaged over completions that the model sampled, this estimates KL(p || p_ref) in nats for a
     whole completion: how far training has moved the model. Greedy text is scored at temperature 1.
     """
-    tokens = {i: [one.prompt, one.ids] for i, one in enumerate(completions)}
-    parts = [[completions[i] for i in part] for part in passes(cfg, model, tokens)]
+    parts = completion_passes(cfg, model, completions)
 
     def total_logprobs(scorer: LM) -> Tensor:
         totals = []

@@ -86,7 +86,7 @@ class Table(Sequence[Row]):
 def cached(
     recipe: Any,  # all that decides the result
     rows: Iterable[Row],  # read only if the cache lacks them
-    prepare: Callable[[Row], list[Row]],
+    prepare: Callable[[Row], Row],
     same: Key,
 ) -> Table:
     """Every rank must call this. They share the work, and one on each machine writes."""
@@ -110,7 +110,7 @@ def cached(
 
 
 def encoded_together(
-    rows: Iterator[Row], prepare: Callable[[Row], list[Row]], same: Key
+    rows: Iterator[Row], prepare: Callable[[Row], Row], same: Key
 ) -> Iterator[Any]:
     """[line, problem, kind] for every row in order, on every rank."""
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK * world_size())), [])
@@ -118,7 +118,8 @@ def encoded_together(
         mine: list[Any] = []
         try:
             for i in shard(len(chunk)):
-                mine += [[row.as_line(), *hashes(row, same)] for row in prepare(chunk[i])]
+                row = prepare(chunk[i])
+                mine.append([row.as_line(), *hashes(row, same)])
         except UserError as error:  # all ranks must name the same row: the first that is bad
             mine.append(str(error))
         for entry in gather(mine):

@@ -19,7 +19,7 @@ from plainloop.inputs.row import Row
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
 from plainloop.models.tokenizer import said
-from plainloop.plumbing.messages import UserError, first_line, read_json, require
+from plainloop.plumbing.messages import UserError, read_json, require, told_as
 from plainloop.plumbing.ranks import compute_dtype, pick_device
 
 BATCH = 16  # texts that one of transformers' classifiers reads at once
@@ -74,7 +74,7 @@ def as_reward(cfg: Any, name: str) -> Callable[..., list[float]]:
             return from_transformers(cfg, source, column if label else None)
         own.prompt_template = ""  # the policy's has been applied already
         encoder = Encoder(own)
-        model = loading.load_frozen(own, None, pick_device(cfg.device))
+        model = loading.load_named(own, None, pick_device(cfg.device))
 
     def reward(rows: list[Row], texts: list[str]) -> list[float]:
         for row in rows:
@@ -102,18 +102,15 @@ def from_transformers(cfg: Any, source: str, column: int | None) -> Callable[...
     transformers.logging.disable_progress_bar()
     folder = hub.weight_files(source)[0].parent
     device = pick_device(cfg.device)
-    try:
+    with told_as(f"transformers cannot load {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=compute_dtype(cfg.dtype, device, False), trust_remote_code=False
         )
-    except Exception as error:
-        raise UserError(f"transformers cannot load {source}: {first_line(error)}") from error
     model.eval().to(device)
     tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start
     context = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-    # A decoder finds a row's last token by the padding. With none that it knows, take one at a
-    # time.
+    # A decoder finds a row's last token by the padding. If it knows of none, rows go one by one.
     can_pad = tokenizer.pad_token and tokenizer.pad_token_id == model.config.pad_token_id
 
     def as_text(text: str) -> str:

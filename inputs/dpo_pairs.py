@@ -244,9 +244,9 @@ def sampled_ids(tokenizer: Tokenizer, row: Row, side: str) -> list[int]:
     gain an end token even if the reply was cut off.
     """
     ids = row.decoded(f"{side}_ids")
-    if not isinstance(ids, list) or not all(
-        type(i) is int and 0 <= i < tokenizer.size for i in ids
-    ):
+    if not isinstance(ids, list):
+        return []
+    if not all(type(i) is int and 0 <= i < tokenizer.size for i in ids):
         return []
     text = tokenizer.decode(ids)
     if text != row[side]:

@@ -42,10 +42,21 @@ from plainloop.inputs.splits import Data
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import MARK, Messages, said, split_reply_start
 from plainloop.plumbing.messages import UserError, require, say
-from plainloop.plumbing.plugins import blame, users_code
+from plainloop.plumbing.plugins import blame, load_function, users_code
 
 NOT_TOOLS = ("reset", "get_reward", "parse_tool_calls")
 CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+
+
+def load_environment(encoder: Encoder) -> "Environment | None":
+    """The config's, or else the task's. An export needs none, so its file may be gone by then."""
+    cfg = encoder.cfg
+    if cfg.mode == "export":
+        return None
+    factory = getattr(encoder.task, "ENVIRONMENT", None)
+    if cfg.environment:
+        factory = load_function(cfg.environment, "environment")
+    return Environment(encoder, factory) if factory else None
 
 
 class Environment:
@@ -90,22 +101,18 @@ class Environment:
         def whole(row: Row) -> str:  # rows with one prompt may still be different problems
             return json.dumps(row, sort_keys=True, default=str)
 
-        blank = SimpleNamespace(
-            rows=lambda _: [{}] * self.cfg.eval_size, __file__="the environment"
-        )
-        made_with = [
-            self.encoder.tokenizer.identity,
-            self.tools,
-            inspect.signature(self.example.reset),
-        ]
+        empty_rows: list[Any] = [{}] * self.cfg.eval_size
+        blank = SimpleNamespace(rows=lambda split: empty_rows, __file__="the environment")
+        signature = inspect.signature(self.example.reset)
+        made_with = [self.encoder.tokenizer.identity, self.tools, signature]
         source = task if hasattr(task, "rows") else blank
         data = Data(self.cfg, source, parse, encode, made_with=made_with, same=whole)
 
         default = "" if hasattr(self.example, "get_reward") else "answer"
-        rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
+        self.rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
         if not default and self.cfg.mode != "sample":
-            rewards.add(type(self.example).__name__, own_rewards)
-        return data, rewards
+            self.rewards.add(type(self.example).__name__, own_rewards)
+        return data, self.rewards
 
     def play(
         self,
@@ -136,10 +143,11 @@ class Environment:
             playing = [e for e, own in turns if e.observe(list(islice(results, len(own))))]
         return episodes
 
-    def score(
-        self, rewards: Rewards, rows: Sequence[Row], episodes: Any, step: int, groups: Sequence[int]
+    def score_text(
+        self, rows: Sequence[Row], episodes: Any, step: int, groups: Sequence[int]
     ) -> list[dict[str, Any]]:
         """Rewards are also handed the instances, and each episode as TRL would hand it."""
+        rewards = self.rewards
         lists = {
             "environments": [episode.instance for episode in episodes],
             "texts": [episode.last_turn for episode in episodes],
@@ -292,10 +300,9 @@ class Episode(Completion):
         parsed = [parsed] if isinstance(parsed, BaseException) else parsed or []
         self.calls = list(map(as_call, parsed))
         if self.calls:
-            self.messages[-1]["content"] = CALL.sub("", self.last_turn).strip()
-            self.messages[-1]["tool_calls"] = [
-                {"type": "function", "function": c} for c in self.calls
-            ]
+            turn = self.messages[-1]
+            turn["content"] = CALL.sub("", self.last_turn).strip()
+            turn["tool_calls"] = [{"type": "function", "function": call} for call in self.calls]
         return [partial(self.use_tool, **call) for call in self.calls]
 
     def use_tool(self, name: str, arguments: dict[str, Any], mistake: str = "") -> Any:
@@ -310,9 +317,9 @@ class Episode(Completion):
             replies.append(said("user", text))
         for call, result in zip(self.calls, results, strict=False):
             # A tool's error is no reason to stop: the model reads it, in the words that TRL uses.
-            text = as_text(
-                {"error": as_text(result)} if isinstance(result, BaseException) else result
-            )
+            if isinstance(result, BaseException):
+                result = {"error": as_text(result)}
+            text = as_text(result)
             replies.append(said("tool", text) | {"name": call["name"]})
             self.tool_calls.append((call["name"], str(call["arguments"]), text))
         if not replies or self.turns == self.environment.cfg.max_turns:

@@ -42,8 +42,7 @@ PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
 class PairKeys:
     """More keys, for the scripts that learn from preferences."""
 
-    # tokens of prompt plus reply; a longer reply is cut. null, a real model's default, is its
-    # context
+    # tokens of prompt plus reply; a longer reply is cut. null, a real model's default: its context
     max_length: Shaping[Count | None] = 1024
     pool_size: Sampling[Count] = 16  # replies sampled for a prompt that comes with none
     max_new_tokens: Shaping[Sampling[Count]] = 128  # the most tokens in a sampled reply
@@ -137,11 +136,8 @@ class Preferences:
         if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
             return rows[:0]
         if rows and not rows[0].replies:
-            made = [
-                self.data.finish(row, self.encode)
-                for row in self.kept_or_made(split, rows, model, pick)
-            ]
-            rows = Table.of(made, prompt_key)
+            made = self.kept_or_made(split, rows, model, pick)
+            rows = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
             self.data.count(f"{split} pairs", rows, most=1)
             rows = rows.usable()
         if is_training:
@@ -163,17 +159,14 @@ class Preferences:
         if "responses" in rows[0]:
             groups = by_prompt(rows)  # one prompt's responses may be spread over several rows
             prompts = [group[0] for group in groups]
-            pools = gather(
-                [self.given_pool(groups[n]) for n in progress(shard(len(groups)), "scoring")]
-            )
+            mine = progress(shard(len(groups)), "scoring")
+            pools = gather([self.given_pool(groups[n]) for n in mine])
         else:
             prompts = list(rows)
             pools = self.sample_pools(cfg, model, prompts, split)
-        pairs = [
-            pair
-            for row, pool in zip(prompts, pools, strict=True)
-            for pair in pair_up(row, pool, pick)
-        ]
+        pairs = []
+        for row, pool in zip(prompts, pools, strict=True):
+            pairs += pair_up(row, pool, pick)
         if not pairs and split == "training":
             raise UserError(
                 "no pairs, so no signal: every prompt's rewards were tied, "
@@ -204,20 +197,16 @@ class Preferences:
         N = cfg.pool_size
         rows = [row for row in prompts for _ in range(N)]
         mine = shard(len(rows), together=N)
-        replies = batching.sample_replies(
-            cfg, model, self.encoder.tokenizer, rows, mine, (purpose,)
-        )
+        tokenizer = self.encoder.tokenizer
+        replies = batching.sample_replies(cfg, model, tokenizer, rows, mine, (purpose,))
         records = []
         size = max(cfg.sample_batch // N, 1) * N  # a reward gets a few whole pools at a time
         for numbers, own in zip(batches(mine, size), batches(replies, size), strict=True):
-            scores = self.rewards.score_text(
-                [rows[i] for i in numbers], own, 0, [i // N for i in numbers]
-            )
-            for i, reply, score in zip(numbers, own, scores, strict=True):
-                records.append(
-                    {"prompt": rows[i]["prompt"], "completion": reply.text, "ids": reply.ids}
-                    | score
-                )
+            asked = [rows[i] for i in numbers]
+            scores = self.rewards.score_text(asked, own, groups=[i // N for i in numbers])
+            for row, reply, score in zip(asked, own, scores, strict=True):
+                record = {"prompt": row["prompt"], "completion": reply.text, "ids": reply.ids}
+                records.append(record | score)
         if reference is not None:
             distances = batching.sequence_kl(cfg, model, reference, replies, cfg.temperature)
             for record, distance in zip(records, distances, strict=True):
@@ -247,9 +236,16 @@ class Preferences:
         return metrics | pass_at_k(samples, N), samples
 
     def as_text(self, row: Row) -> Record:
-        """A pair as the model saw it, after the chat template and any cut."""
-        texts = map(self.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
-        return dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+        """A pair, or one reply, as the model saw it: after the chat template and any cut."""
+        prompt, *replies = map(self.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
+        if len(replies) == 1:
+            return {"prompt": prompt, "completion": replies[0], "is_good": row["is_good"]}
+        return {"prompt": prompt, "chosen": replies[0], "rejected": replies[1]}
+
+    def ranking(self, rows: Table, records: list[Record]) -> tuple[Record, list[Record]]:
+        """From this rank's records of its share of the pairs to (metrics, every pair's record)."""
+        ranked = [self.as_text(row) | one for row, one in zip(rows, gather(records), strict=True)]
+        return averages(ranked) | standard_errors(ranked, 1, ["preference_accuracy"]), ranked
 
 
 def pair_up(row: Row, pool: Pool, pick: Callable[..., Picks]) -> list[Row]:

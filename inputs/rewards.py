@@ -181,9 +181,8 @@ class Rewards:
             if isinstance(result, BaseException):
                 raise self.explain(label, result, rows, span, call)
             _, weight = self.parts[label]
-            for record, value in zip(
-                records[span], checked(label, result, rows[span]), strict=True
-            ):
+            values = checked(label, result, rows[span])
+            for record, value in zip(records[span], values, strict=True):
                 record[label] = value
                 if weight is not None and value is not None:
                     record["reward"] = (record["reward"] or 0.0) + weight * value

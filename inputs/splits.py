@@ -12,7 +12,6 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from plainloop.plumbing.plugins import ROOT, users_code
 from plainloop.plumbing.settings import marked
 
 A_FEW = 4  # the rows that mode=sample answers, if it is given none
+KEYS = {"train": "data", "eval": "eval_data", "test": "test_data"}  # that name each split's rows
 TEMPLATES = ("prompt_template", "completion_template")
 
 
@@ -46,7 +46,7 @@ class Data:
         self,
         cfg: Any,
         task: Any,
-        parse: Callable[[Row], Row | list[Row]] = layouts.prompt_row,
+        parse: Callable[[Row], Row] = layouts.prompt_row,
         encode: Callable[[Row], None] = as_it_is,
         ask: Callable[[Row], None] | None = None,  # in its place, for a row that is to be answered
         made_with: Any = None,  # whatever else those depend on, such as the tokenizer
@@ -131,7 +131,7 @@ class Data:
             gaps = dict.fromkeys(layouts.fields_of(template), cfg.prompt)
             row = Row(gaps if len(gaps) == 1 else {}, "prompt")
             row.put(prompt=layouts.fill(template, row) if row else cfg.prompt)
-            return self.prepare(row)
+            return [self.prepare(row)]
         if cfg.eval_data:
             return self.table("eval")
         train, held_out = self.split()
@@ -143,12 +143,11 @@ class Data:
     def table(self, split: str) -> Table:
         """The "train", "eval" or "test" rows: those of its file, or else the task's."""
         cfg = self.cfg
-        key = "data" if split == "train" else f"{split}_data"
+        key = KEYS[split]
         if name := getattr(cfg, key):
             table = cached(self.recipe(key), self.keyed(split), self.prepare, self.same)
         else:
-            rows = [made for row in self.keyed(split) for made in self.prepare(row)]
-            table = Table.of(rows, self.same)
+            table = Table.of(list(map(self.prepare, self.keyed(split))), self.same)
         self.examples += [row for row, _ in table.kinds()]
         if cfg.mode == "train" or (cfg.mode == "eval" and split != "train"):
             self.count(f"rows of {key}" if name else f"{split} rows", table, cfg.max_dropped)
@@ -159,18 +158,15 @@ class Data:
         cfg = self.cfg
         name = getattr(cfg, key)
         source = [key, name, files_named(name), fingerprint(name), cfg.run_folder.revision(name)]
-        code = [
-            ROOT / "inputs/*.py",
-            ROOT / "models/tokenizer.py",
-            Path(inspect.getfile(type(cfg))),
-        ]
+        script = inspect.getfile(type(cfg))
+        code = [str(ROOT / "inputs/*.py"), str(ROOT / "models/tokenizer.py"), script]
         keys = {key: getattr(cfg, key) for key in sorted(marked(cfg, "shaping"))}
         options = [self.made_with, self.lines_as, cfg.mode == "sample", cfg.max_dropped < 1]
         return [source, list(map(fingerprint, code)), keys, options]
 
     def read(self, split: str) -> Iterator[Row]:
         cfg = self.cfg
-        key = "data" if split == "train" else f"{split}_data"
+        key = KEYS[split]
         name = getattr(cfg, key)
         if name.startswith("hub:"):
             return read_hub_rows(name, key, cfg.run_folder.revision(name), cfg.ignore_columns)
@@ -208,7 +204,7 @@ class Data:
             if template is not None:
                 layouts.apply_keys(cfg, row, as_letter)
             yield row
-        key = "data" if split == "train" else f"{split}_data"
+        key = KEYS[split]
         if row is None and getattr(cfg, key):
             raise UserError(f"{key}: {getattr(cfg, key)} has no rows")
         if row is None and split == "train":
@@ -216,10 +212,8 @@ class Data:
         if as_letter:
             say("the answers are indices of the options, so 0 is read as A, 1 as B, and so on")
 
-    def prepare(self, row: Row) -> list[Row]:
-        parsed = self.parse(row)
-        rows = parsed if isinstance(parsed, list) else [parsed]
-        return [self.finish(row, self.encode) for row in rows]
+    def prepare(self, row: Row) -> Row:
+        return self.finish(self.parse(row), self.encode)
 
     def finish(self, row: Row, encode: Callable[[Row], None]) -> Row:
         try:
@@ -228,15 +222,13 @@ class Data:
             row.dropped = str(why)
         except ValueError as error:  # from the chat template
             raise row.error(str(error)) from None
-        self.refuse(row)
-        return row
 
-    def refuse(self, row: Row) -> None:
-        """A row that would teach something else than it says stops the run, unless allowed."""
+        # A row that would teach something else than it says stops the run, unless that is allowed.
         if row.faults and self.cfg.max_dropped < 1:
             raise row.error(row.faults[0])
         row.notes += [f"with this fault: {fault}" for fault in row.faults]
         row.faults = []
+        return row
 
     # ----------------------------------------------------------------------------------------------
     # What the user is told
@@ -292,10 +284,11 @@ class Data:
             unanswered = [{"completion": None, "dropped": row.dropped}]
             for sample in unanswered if row.dropped else next(by_row):
                 # A column of the user's that has one of our names is kept under another.
-                clashes = [
-                    key for key in row.given if sample.get(key, row.given[key]) != row.given[key]
-                ]
-                lines.append(row.given | {f"row_{key}": row.given[key] for key in clashes} | sample)
+                line = dict(row.given)
+                for key, value in row.given.items():
+                    if sample.get(key, value) != value:
+                        line[f"row_{key}"] = value
+                lines.append(line | sample)
         return lines
 
 

@@ -1,4 +1,4 @@
-"""Two faster matrix products for x86 processors. Skip this file: neither changes a result.
+"""Two faster matrix products for x86 processors. Skip this file: they change only rounding.
 
 1. PyTorch carries two matrix libraries. F.linear uses MKL, which is the faster on Intel's
    processors. On AMD's that have AVX-512, it runs at about half the speed of oneDNN.
@@ -20,7 +20,8 @@ from plainloop.models.decoder import Linear
 
 CPU_INFO = Path("/proc/cpuinfo")
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
-USE_ONEDNN = CAPABILITY == "AVX512" and CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
+IS_AMD = CPU_INFO.exists() and "AuthenticAMD" in CPU_INFO.read_text()
+USE_ONEDNN = IS_AMD and CAPABILITY == "AVX512"
 HAS_FBGEMM = CAPABILITY.startswith("AVX") and "fbgemm" in torch.backends.quantized.supported_engines
 
 SMALLEST = 1 << 16  # weights in a matrix. Below this, setting either up costs more than it saves

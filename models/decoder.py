@@ -78,7 +78,8 @@ class Decoder(LM):
 
         self.model: Any = nn.Module()  # checkpoints keep all but the head under "model."
         self.model.embed_tokens = nn.Embedding(self.vocab_size, width)
-        self.model.layers = nn.ModuleList(Block(config) for _ in range(config["num_hidden_layers"]))
+        depth = config["num_hidden_layers"]
+        self.model.layers = nn.ModuleList(Block(config) for _ in range(depth))
         self.model.norm = RMSNorm(width, config)
         self.lm_head: Any = Linear(width, self.vocab_size, bias=False)
         if config.get("tie_word_embeddings"):
@@ -93,12 +94,13 @@ class Decoder(LM):
         angles = positions[:, None, None] * self.frequencies  # (N, 1, E / 2)
         cos = angles.cos().tile(2)  # (N, 1, E)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+        turn = (cos, sin)
 
         x = self.model.embed_tokens(ids).float()
         for i, block in enumerate(self.model.layers):
             # No block reads the last one's output, so most of a prompt can skip its second half.
             kept = wanted if block is self.model.layers[-1] else None
-            inputs = (x, (cos, sin), partial(attend, i), kept, self.compute_dtype, self.compiles)
+            inputs = (x, turn, partial(attend, i), kept, self.compute_dtype, self.compiles)
             if self.checkpointing and torch.is_grad_enabled():
                 # Activation checkpointing: keep only the block's input, and run it again later.
                 x = checkpoint(block, *inputs, use_reentrant=False)

@@ -24,14 +24,12 @@ from plainloop.plumbing.ranks import rank
 
 # Patterns for the files that are fetched from the hub. Nothing else is: no pickle, and no code.
 TEMPLATE_FILES = "chat_template.jinja chat_template.json additional_chat_templates/*.jinja".split()
-TOKENIZER_FILES = (
-    TEMPLATE_FILES
-    + """
+TOKENIZER_FILES = """
     tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json
     merges.txt tokenizer.model spiece.model vocab.txt tekken.json char_tokenizer.json
     generation_config.json *processor_config.json
 """.split()
-)
+TOKENIZER_FILES += TEMPLATE_FILES
 PROMPT_FILE = "plainloop.json"  # in a result of ours: these keys, as it was trained with them
 PROMPT_KEYS = "chat system_prompt prompt_template completion_template chat_template_kwargs".split()
 SMALL_FILES = ("config.json", "adapter_config.json", PROMPT_FILE, *TOKENIZER_FILES)

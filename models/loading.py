@@ -3,7 +3,7 @@
     load_tokenizer   first, because it is quick and makes every check that needs no weights
     load_model       the model that training starts from, or in another mode what it has learned
     load_reference   the model as it was at step 0
-    load_frozen      a second model, such as a teacher, that `another_model` has made a config for
+    load_named       a second model, such as a teacher, that `another_model` has made a config for
 
 Llama, Qwen2, Qwen3 and the tiny transformer run on our own decoder, and any other architecture on
 transformers. So does a model whose weights are quantised.
@@ -27,7 +27,15 @@ from plainloop.models.rows import CPU_MEMORY
 from plainloop.models.tokenizer import CharTokenizer, HFTokenizer, Tokenizer
 from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
-from plainloop.plumbing.messages import UserError, first_line, read_json, require, say, warn
+from plainloop.plumbing.messages import (
+    UserError,
+    first_line,
+    read_json,
+    refuse_any,
+    require,
+    say,
+    warn,
+)
 from plainloop.plumbing.ranks import compute_dtype, world_size
 from plainloop.plumbing.settings import (
     Count,
@@ -96,12 +104,15 @@ class LMConfig(RunConfig):
                 saved = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
                 defaults["lora_rank"] = saved.get("r", 1)
         if is_real:
-            full_rate, lora_rate = self.usual_rates
-            defaults["lr"] = lora_rate if (defaults | given).get("lora_rank") else full_rate
-            defaults["max_length"] = None
-            if self.has_fixed_rows and self.data and "steps" not in given:
-                defaults["epochs"] = 1.0
+            defaults |= self.real_model_defaults(defaults | given)
         return {key: value for key, value in defaults.items() if hasattr(type(self)(), key)}
+
+    def real_model_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        full_rate, lora_rate = self.usual_rates
+        defaults = {"lr": lora_rate if given.get("lora_rank") else full_rate, "max_length": None}
+        if self.has_fixed_rows and self.data and "steps" not in given:
+            defaults["epochs"] = 1.0
+        return defaults
 
 
 @dataclass
@@ -166,7 +177,7 @@ def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
             "To teach it your examples first, run sft.py and start from that run's final/"
         )
     if getattr(cfg, "shard", False) and cfg.mode == "train":
-        sharding.refuse_unsupported(cfg, adapter, unsupported(config))
+        refuse_with_shards(cfg, adapter, config)
     return tokenizer
 
 
@@ -196,28 +207,30 @@ def in_4_bits(cfg: Any, config: dict[str, Any]) -> bool:
 
 
 def refuse_with_4_bits(cfg: Any, base: str, config: dict[str, Any]) -> None:
-    cause = (
-        f"model: {base} is stored in 4 bits, and"
-        if transformers_lm.is_4bit(config)
-        else "quantize=nf4"
-    )
+    keys = vars(cfg)  # a frozen model's config has few of them
+    is_tiny = cfg.is_tiny or config["model_type"] == "char_lstm"
     needs = {
-        "LoRA, since 4-bit weights cannot be trained: set lora_rank=16": getattr(
-            cfg, "lora_rank", 1
-        )
-        == 0,
-        "shard=false": getattr(cfg, "shard", False),
-        "a real checkpoint, not a tiny model": cfg.is_tiny or config["model_type"] == "char_lstm",
-        "empty vllm_urls: the servers would sample from other weights": getattr(
-            cfg, "vllm_urls", []
-        ),
+        "LoRA, since 4-bit weights cannot be trained: set lora_rank=16": keys.get("lora_rank") == 0,
+        "shard=false": keys.get("shard"),
+        "a real checkpoint, not a tiny model": is_tiny,
+        "empty vllm_urls: the servers would sample from other weights": keys.get("vllm_urls"),
         "weights that are not in MXFP4": transformers_lm.is_mxfp4(config),
     }
-    for what, is_lacking in needs.items():
-        if is_lacking:
-            raise UserError(f"{cause} needs {what}")
+    if transformers_lm.is_4bit(config):
+        refuse_any(f"model: {base} is stored in 4 bits, and needs", needs)
+    refuse_any("quantize=nf4 needs", needs)
     for package in ("bitsandbytes", "accelerate"):
         require(package, "bitsandbytes", "a model in 4 bits")
+
+
+def refuse_with_shards(cfg: Any, adapter: str, config: dict[str, Any]) -> None:
+    needs = {
+        "lora_rank=0: an adapter has next to nothing to split": cfg.lora_rank > 0,
+        "whole weights: merge the adapter with mode=export, and name export/": adapter,
+        "optimizer=adamw, since the others need whole tensors": cfg.optimizer != "adamw",
+        f"Llama, Qwen2 or Qwen3, but this model has {unsupported(config)}": unsupported(config),
+    }
+    refuse_any("shard=true needs", needs)
 
 
 def unsupported(config: dict[str, Any]) -> str:
@@ -275,7 +288,7 @@ def load_reference(cfg: LMConfig, task: Any, model: LM) -> Any:
 
 def starting_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
     hub.check_weights(cfg)
-    return load_frozen(cfg, task, device)
+    return load_named(cfg, task, device)
 
 
 @contextlib.contextmanager
@@ -294,7 +307,7 @@ def another_model(cfg: LMConfig, name: str, key: str) -> Iterator[LMConfig]:
         raise UserError(f"{key}: {str(error).removeprefix('model: ')}") from None
 
 
-def load_frozen(cfg: LMConfig, task: Any, device: torch.device) -> LM:
+def load_named(cfg: LMConfig, task: Any, device: torch.device) -> LM:
     """What `model` and `adapter` name. It stays frozen unless the config has TuningKeys."""
     base, adapter = hub.sources(cfg)
     if base in tiny.DEFAULTS:
@@ -319,19 +332,21 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
         products = torch.float32
     stored = torch.float32 if trains_all else products
 
-    if in_4_bits(cfg, config):
+    is_4bit = in_4_bits(cfg, config)
+    if is_4bit:
         sharding.map_large_tensors(device)
 
     model: Any
-    if in_4_bits(cfg, config) or (unsupported(config) and not is_lstm):
-        hf = transformers_lm.from_pretrained(folder, config, stored, device, in_4_bits(cfg, config))
-        if in_4_bits(cfg, config) and cfg.mode == "export":
+    if is_4bit or (unsupported(config) and not is_lstm):
+        hf = transformers_lm.from_pretrained(folder, config, stored, device, is_4bit)
+        if is_4bit and cfg.mode == "export":
             hf = hf.dequantize(stored)  # the adapter was trained on these values, not the originals
         model = transformers_lm.TransformersLM(hf, config, stored)
         model.follow_stored_run(cfg.run_folder.checkpoints().values())
     elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
         model = tiny.build(config)
-        model.load_state_dict(storage.Saved(files[0]), strict=not is_classifier(config))
+        for param, tensor in weights_for(model, files):
+            param.data.copy_(tensor)
     else:
         model = empty_network(folder, config)
         if is_sharded:
@@ -415,9 +430,8 @@ def store_as_published(model: Decoder) -> None:
 def add_score(model: LM, files: list[Path]) -> None:
     """A reward model's head: one number from a hidden state. A new one starts at 0."""
     hidden = model.read([[0]], [[0]])
-    saving.network(model).score = score = nn.Linear(
-        hidden.size(1), 1, bias=False, device=hidden.device
-    )
+    score = nn.Linear(hidden.size(1), 1, bias=False, device=hidden.device)
+    saving.network(model).score = score
     score.weight.zero_()
     for saved in map(storage.Saved, files):
         if "score.weight" in saved:

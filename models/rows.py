@@ -116,12 +116,11 @@ def attend_row(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if T < min(shared, MOST_MASKED):
         mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(shared)
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-    if shared == 0:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     # `is_causal` needs no mask, but lines the first query up with the first key. So put blank
-    # queries in the prompt's place, and drop their results.
-    return attend_row(F.pad(q, (0, 0, shared, 0)), k, v)[:, :, shared:]
+    # queries in the place of any shared prompt, and drop their results.
+    q = F.pad(q, (0, 0, shared, 0))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[:, :, shared:]
 
 
 def has_flash(q: Tensor) -> bool:

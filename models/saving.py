@@ -31,7 +31,7 @@ def save_model(cfg: Any, tokenizer: Tokenizer, model: LM, name: str) -> None:
         return
 
     base, adapter = hub.sources(cfg)
-    if cfg.is_tiny:
+    if cfg.is_tiny:  # `sources` names the run's own copy only once there is a checkpoint
         base = str(cfg.folder / "base")
     with cfg.run_folder.writing(name) as folder:
         if name == "export" or not lora.lora_layers(model):

@@ -27,24 +27,11 @@ import torch.distributed as dist
 
 from plainloop.models import lora
 from plainloop.models.decoder import Decoder
-from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.ranks import gather
 from plainloop.plumbing.storage import part_like
 
 Pass = TypeVar("Pass")
 MANY_WEIGHTS = 50_000_000  # with fewer to train, their gradients' memory is not worth returning
-
-
-def refuse_unsupported(cfg: Any, adapter: str, not_our_decoder: str) -> None:
-    needs = {
-        "lora_rank=0: an adapter has next to nothing to split": cfg.lora_rank > 0,
-        "whole weights: merge the adapter with mode=export, and name export/": adapter,
-        "optimizer=adamw, since the others need whole tensors": cfg.optimizer != "adamw",
-        f"Llama, Qwen2 or Qwen3, but this model has {not_our_decoder}": not_our_decoder,
-    }
-    for what, is_lacking in needs.items():
-        if is_lacking:
-            raise UserError(f"shard=true needs {what}")
 
 
 def is_sharded(model: Any) -> bool:
@@ -159,10 +146,15 @@ def gathered(model: Any) -> Iterator[None]:
         return_freed_memory(model.device)
 
 
+def glibc(device: torch.device) -> Any:
+    """The C library, if its allocator is the one that holds this device's tensors."""
+    return ctypes.CDLL(None) if device.type == "cpu" and platform.libc_ver()[0] == "glibc" else None
+
+
 def return_freed_memory(device: torch.device) -> None:
     """On a CPU, glibc keeps what we free, in pieces that are too small for whole weights."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if library := glibc(device):
+        library.malloc_trim(0)
 
 
 def map_large_tensors(device: torch.device) -> None:
@@ -171,6 +163,6 @@ def map_large_tensors(device: torch.device) -> None:
     That is slower. But a 4-bit model makes a whole matrix for each use, between small tensors that
     stay, and on a CPU the gaps could take more memory than the 4 bits have saved.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if library := glibc(device):
         mmap_threshold = -3  # the number of that setting
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+        library.mallopt(mmap_threshold, 1 << 20)

@@ -1,10 +1,16 @@
-"""The tiny language models of the demos: a transformer and an LSTM that read characters.
+"""The tiny models of the demos, which are made on the spot: a char transformer and a char LSTM.
 
-Each is made on the spot, by imitating a task's demonstrations, and is then a checkpoint folder like
-any other. Shapes: B rows, T tokens, D hidden width.
+A random model never earns a reward, so it first imitates a task's demonstrations, much as a real
+model is pretrained. This "warm start" is done once, and the result is a checkpoint folder like any
+other. The tiny audio models are made in the same way. Shapes: B rows, T tokens, D hidden width.
 """
 
+import hashlib
 import random
+import re
+import shutil
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +18,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plainloop.models import warm_start
 from plainloop.models.decoder import LM, Decoder
 from plainloop.models.padded import Padded
 from plainloop.models.rows import pad
+from plainloop.models.soap import SOAP, param_groups
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing import storage
-from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.folder import digest
+from plainloop.plumbing.messages import UserError, progress, write_line
+from plainloop.plumbing.ranks import rank
 
 # Of width, layers and warm_steps. An LSTM is slow to learn to copy from its prompt.
 DEFAULTS = {"transformer": (64, 2, 800), "lstm": (128, 1, 2000)}
@@ -105,10 +113,65 @@ def warm_started(cfg: Any, task: Any) -> Path:
             mask, _ = pad(taught, torch.device("cpu"))
             return -model.logprobs(prompts, replies)[mask].mean()
 
-        warm_start.fit(model, next_loss, steps, cfg.warm_lr)
+        fit(model, next_loss, steps, cfg.warm_lr)
         storage.write_tensors(folder / "model.safetensors", model.state_dict())
         storage.write_json(folder / "config.json", config)
         special_tokens = {"special_tokens": tokenizer.special_tokens}
         storage.write_json(folder / "char_tokenizer.json", special_tokens)
 
-    return warm_start.cached(cfg, task, [config, steps], make)
+    return cached_start(cfg, task, [config, steps], make)
+
+
+# --------------------------------------------------------------------------------------------------
+# The warm start of any tiny model
+
+RISING_STEPS = 20  # the learning rate rises over these, stays level, and falls over the last third
+
+
+def fit(model: nn.Module, next_loss: Callable[[], Tensor], steps: int, lr: float) -> None:
+    """Train `model` on the losses that `next_loss` computes, each from a new batch."""
+    optimizer = SOAP(param_groups(model), lr=lr, betas=(0.9, 0.95))
+    write_line(f"warm start (once): {steps} steps", sys.stderr)  # any one rank may be doing it
+    for step in progress(range(steps), "warm start"):
+        rising = (step + 1) / RISING_STEPS
+        falling = 3 * (1 - step / steps)
+        for group in optimizer.param_groups:
+            group["lr"] = lr * min(rising, 1, falling)
+        optimizer.zero_grad()
+        next_loss().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def cached_start(cfg: Any, task: Any, settings: Any, make: Callable[[Path], None]) -> Path:
+    """The folder that `make` fills. A run gets a copy as base/, so that it outlives the cache.
+
+    It is made anew when anything that decides it has changed: the settings, any file of models/,
+    the task's file, or a neighbour that this names.
+    """
+    task_file = Path(task.__file__)
+    words = set(re.findall(r"\w+", task_file.read_text(encoding="utf-8")))
+    files = [task_file, *sorted(Path(__file__).parent.rglob("*.py"))]
+    files += sorted(path for path in task_file.parent.glob("*.py") if path.stem in words)
+    files += task.recording_files() if hasattr(task, "recording_files") else []
+    settings = [settings, cfg.seed, cfg.warm_batch, cfg.warm_lr, cfg.task_args]
+    name = hashlib.sha256(str(settings).encode() + digest(files)).hexdigest()[:16]
+
+    folder = storage.cache_folder() / f"{cfg.model}-{name}"
+    # Under torchrun the first rank here does the work. The others wait on the lock.
+    with storage.lock(folder.with_suffix(".lock"), wait=True):
+        if not folder.exists():
+            # How a sum rounds depends on the number of threads, and torchrun changes that number.
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            torch.manual_seed(cfg.seed)
+            try:
+                with storage.atomic(folder) as scratch:
+                    make(scratch)
+            finally:
+                torch.set_num_threads(threads)
+
+    if cfg.mode == "train" and rank() == 0:
+        with cfg.run_folder.writing(cfg.kept_as) as scratch:
+            shutil.copytree(folder, scratch)
+    return folder

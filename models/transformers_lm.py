@@ -30,7 +30,7 @@ from plainloop.models.decoder import LM, Attend
 from plainloop.models.padded import OwnCache, Padded
 from plainloop.models.rows import Ids
 from plainloop.models.sampler import KVCache
-from plainloop.plumbing.messages import UserError, first_line, require, say
+from plainloop.plumbing.messages import UserError, first_line, require, say, told_as
 
 SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim".split()
 
@@ -287,15 +287,13 @@ def from_pretrained(
         )
     if nf4:
         options["device_map"] = {"": device}
-    try:
+    with told_as(f"model: transformers cannot load {folder}"):
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         auto_class = transformers.AutoModelForCausalLM
         with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if "text_config" in config and type(settings) in with_images:
             auto_class = transformers.AutoModelForImageTextToText
         model, found = auto_class.from_pretrained(folder, output_loading_info=True, **options)
-    except Exception as error:
-        raise UserError(f"model: transformers cannot load {folder}: {first_line(error)}") from error
     if found["missing_keys"]:
         raise UserError(f"model: {folder} lacks the weight {min(found['missing_keys'])}")
     for layer in model.modules() if nf4 else ():

@@ -28,7 +28,7 @@ from plainloop.models.decoder import LM
 from plainloop.models.sampler import Completion, completion
 from plainloop.models.saving import network
 from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.messages import UserError, refuse_any
 from plainloop.plumbing.ranks import gather, rank
 
 LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
@@ -59,9 +59,7 @@ def servers_of(cfg: Any, has_tools: bool) -> "Servers | None":
         "explore": cfg.explore,
         "tools or an environment": has_tools,
     }
-    for name, asked_for in unsupported.items():
-        if asked_for:
-            raise UserError(f"vllm_urls cannot be used with {name}")
+    refuse_any("vllm_urls cannot be used with", unsupported)
     return Servers(cfg)
 
 

@@ -39,6 +39,7 @@ OTHER_FILES = ["eval.json", "eval_samples.jsonl", "answers.jsonl"]
 RESULTS = ["final/*", "best/*", "export/*", "base/*"]
 # What lies beside the data in a folder of shards.
 NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|_[^.]*", re.IGNORECASE)
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 SCRIPT = "the script"
 # A run that began without these keys read its rows as if they had these values.
 BEFORE_JOB_DEFAULTS: dict[str, Any] = {"max_dropped": 1.0, "ignore_columns": ["context"]}
@@ -245,10 +246,7 @@ class RunFolder:
                     shutil.move(scratch / file, new)
             # An earlier result may have been cut into other shards.
             for old in target.glob("model*.safetensors*"):
-                is_shard = re.fullmatch(
-                    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", old.name
-                )
-                if is_shard and Path(old.name) not in files:
+                if WEIGHT_FILE.fullmatch(old.name) and Path(old.name) not in files:
                     old.unlink()
         (self / f".written/{name}.json").unlink(missing_ok=True)  # see `has_result`
 
@@ -276,9 +274,8 @@ def newest_commit(source: str) -> str:
 def files_named(name: str | Path) -> list[Path]:
     """One file, the files under a folder, or the matches of a pattern such as data/train-*."""
     if str(name).startswith("hub:"):  # it may name a folder that is laid out as a data set
-        return sorted(
-            path for path in Path(hub_parts(str(name))[0]).glob("**/[!.]*") if path.is_file()
-        )
+        source, *_ = hub_parts(str(name))
+        return sorted(filter(Path.is_file, Path(source).glob("**/[!.]*")))
     path = Path(name)
     if path.is_file():  # first, since a real name may have brackets or a star
         return [path]
@@ -297,9 +294,9 @@ def fingerprint(name: str | Path) -> str:
         return ""
     if str(name).startswith("hub:"):
         source, *rest = hub_parts(str(name))
-        return ":".join(
-            [digest(files_named(name)).hex()[:16] if files_named(name) else source, *rest]
-        )
+        if files := files_named(name):
+            source = digest(files).hex()[:16]
+        return ":".join([source, *rest])
     captions = sorted(Path(name).glob("*_metadata.*"))  # of a folder of audio, only these are read
     return digest(captions or files_named(name)).hex()[:16]
 

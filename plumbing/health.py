@@ -126,15 +126,13 @@ class Health:
         advice = f"Start again with a lower lr than {self.cfg.lr:g}"
         is_brief = not is_over or not self.state["updates"]
         if seen["skipped"] >= (MOST_SKIPPED if is_brief else min(3, max(step - 1, 1))):
-            return (
-                f"training diverged: {seen['skipped']} gradients in a row were not finite. {advice}"
-            )
+            count = seen["skipped"]
+            return f"training diverged: {count} gradients in a row were not finite. {advice}"
         if not self.state["updates"] and (is_over or step % MOST_IDLE == 0):
             cause = "no gradient was finite" if seen["skipped"] else "there was never a signal"
             return f"{step} steps made no update: {cause}. Rewards that are all tied give none"
 
-        # A held-out loss also rises when rows are learned by heart, but then the training loss
-        # falls.
+        # A held-out loss also rises when rows are learned by heart. The training loss then falls.
         if not is_over or seen.get("loss", 0) <= seen.get("first_loss", 0):
             return ""
         before, after, slack = seen["first_loss"], seen["loss"], 3
@@ -143,9 +141,8 @@ class Health:
         if sign_of(key or "loss") < 0 and before is not None:
             after = math.inf if after is None else after
             if after > 1.5 * before + slack:
-                return (
-                    f"training diverged: the loss rose from {before:.3g} to {after:.3g}. {advice}"
-                )
+                rise = f"the loss rose from {before:.3g} to {after:.3g}"
+                return f"training diverged: {rise}. {advice}"
         return ""
 
     def verdict(self) -> str:
@@ -178,9 +175,8 @@ class Health:
         state = self.state
         if "best_step" not in state:
             return ""
-        place = (
-            f" The best weights, of step {state['best_step']}, are in {self.cfg.folder / 'best'}"
-        )
+        folder = self.cfg.folder / "best"
+        place = f" The best weights, of step {state['best_step']}, are in {folder}"
         if self.score(state.get("before", {})) >= state["best_reward"]:
             return f"{place}: no evaluation beat the starting model."
         return f"{place}; weights=best reads them."

@@ -9,6 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +24,21 @@ QUIET_SECONDS = 30  # between two lines of progress, when output goes to a file
 
 class UserError(Exception):
     """Bad input. `launch` shows the message, with no traceback."""
+
+
+def refuse_any(opening: str, cases: dict[str, Any]) -> None:
+    """`cases` maps each ending of the message to whether it is the case."""
+    for ending in filter(cases.get, cases):
+        raise UserError(f"{opening} {ending}")
+
+
+@contextmanager
+def told_as(what: str) -> Iterator[None]:
+    """A library's error inside this becomes one line, which begins with `what`."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{what}: {first_line(error)}") from error
 
 
 def say(text: str, file: Any = None) -> None:
@@ -100,10 +116,8 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     """An `optional` file that is not there is an empty mapping."""
     if optional and not path.exists():
         return {}
-    try:
+    with told_as(f"cannot read {path}"):
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"cannot read {path}: {first_line(error)}") from None
 
 
 def show_sample(sample: dict[str, Any], limit: int = sys.maxsize) -> None:

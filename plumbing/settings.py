@@ -40,6 +40,7 @@ NULLS = ("", "~", "null", "Null", "NULL")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 SYNONYMS = {"bf16": "bfloat16", "fp32": "float32"}
 SYNONYMS |= {word: str(meaning).lower() for word, meaning in BOOLEANS.items()}
+IN_QUOTES = re.compile(r""" "([^"\\]|\\[\\"nt])*" | '([^']|'')*' """, re.VERBOSE)
 PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|\d*\.\d+)([eE][-+]?\d+)?")  # 007 is not one
 
 
@@ -106,9 +107,7 @@ def parse_words(cls: type, words: list[str]) -> dict[str, Any]:
             raise ValueError(f"the key {key} is given twice")
         # A prompt may hold a colon or a #, so text is taken as typed, unless it is one YAML string.
         is_text = getattr(kinds.get(key), "__origin__", kinds.get(key)) is str
-        is_yaml = text in NULLS or re.fullmatch(
-            r""" "([^"\\]|\\[\\"nt])*" | '([^']|'')*' """, text, re.X
-        )
+        is_yaml = text in NULLS or IN_QUOTES.fullmatch(text)
         try:
             raw[key] = text if is_text and not is_yaml else parse_yaml(text)
         except ValueError as error:

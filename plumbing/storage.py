@@ -243,9 +243,8 @@ def open_checkpoint(path: Path) -> tuple[Saved, dict[str, Any]] | None:
     except UserError:
         return None
     state = saved.header.get("state", "")
-    return (
-        (saved, json.loads(state)) if saved.header.get("crc32") == checksum(saved, state) else None
-    )
+    is_whole = saved.header.get("crc32") == checksum(saved, state)
+    return (saved, json.loads(state)) if is_whole else None
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:

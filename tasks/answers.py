@@ -277,6 +277,9 @@ def chosen_letter(said: str, is_marked: bool) -> str | None:
     return None if is_hedged(said, letters, picked, lambda letter: letter[0]) else found[1].upper()
 
 
+NEARBY_OR = re.compile(r"[^.\d]{0,15}\bor\b[^.\d]{0,15}", re.IGNORECASE)
+
+
 def is_hedged(
     said: str,
     candidates: list[re.Match[str]],  # all the numbers in `said`, or all its option letters
@@ -288,9 +291,7 @@ def is_hedged(
     for rival in rivals:
         start = min(rival.end(), picked.end())
         end = max(rival.start(), picked.start())
-        if end - start < 40 and re.fullmatch(
-            r"(?i)[^.\d]{0,15}\bor\b[^.\d]{0,15}", said[start:end]
-        ):
+        if end - start < 40 and NEARBY_OR.fullmatch(said[start:end]):
             return True
     # A bare list, such as "10, 11 and 12", is a hedge too.
     the_rest = picked.re.sub("", said)

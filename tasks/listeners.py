@@ -8,12 +8,14 @@
 
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from plainloop.inputs.audio_rewards import load_listener, mono, resample
+from plainloop.plumbing.messages import require, told_as
 
 REWARDS = {"transcript": 1.0}
 MODELS = {"whisper": "openai/whisper-small", "clap": "laion/clap-htsat-unfused"}
@@ -24,16 +26,58 @@ def configure(whisper: str = MODELS["whisper"], clap: str = MODELS["clap"]) -> N
     MODELS.update(whisper=whisper, clap=clap)
 
 
+# --------------------------------------------------------------------------------------------------
+# What any audio reward needs: clips at its own sample rate, and its model. B is the clips.
+
+
+def mono(waveforms: Tensor) -> Tensor:
+    """(B, samples) or (B, channels, samples) -> (B, samples)."""
+    return waveforms if waveforms.dim() == 2 else waveforms.mean(dim=1)
+
+
+def resample(waveforms: Tensor, from_rate: int, to_rate: int) -> Tensor:
+    """The same sound at another sample rate: (..., samples) -> (..., more or fewer samples).
+
+    Keep the frequencies that both rates can hold, and make a waveform of those. Picking or
+    interpolating samples would fold high frequencies down into false low ones.
+    """
+    if from_rate == to_rate:
+        return waveforms
+    samples = waveforms.size(-1)
+    # The Fourier transform joins a clip's end to its start, so put silence between them. A whole
+    # number of seconds is a whole number of samples at both rates.
+    seconds = samples // from_rate + 2
+    padded = F.pad(waveforms, (0, seconds * from_rate - samples))
+    spectrum = torch.fft.rfft(padded, norm="forward")
+    resampled = torch.fft.irfft(spectrum, n=seconds * to_rate, norm="forward")
+    return resampled[..., : round(samples * to_rate / from_rate)]
+
+
 @functools.cache
-def loaded(name: str, model_class: str) -> tuple[Any, Any]:
-    return load_listener(name, model_class)
+def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
+    """A frozen model of transformers and its processor, from a folder or the hub."""
+    transformers = require("transformers", "hf", f"listening with {name}")
+    source = str(Path(name).expanduser()) if name.startswith("~") else name
+    transformers.logging.disable_progress_bar()
+    with told_as(f"{name} did not load as a {model_class}"):
+        processor = transformers.AutoProcessor.from_pretrained(source)
+        model = getattr(transformers, model_class).from_pretrained(
+            source, dtype=torch.float32, use_safetensors=True
+        )
+    # If the run uses a GPU, "cuda" is this rank's own.
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return model.eval().requires_grad_(False).to(device), processor
+
+
+# --------------------------------------------------------------------------------------------------
+# The rewards
 
 
 def transcript(
     waveforms: Tensor, sample_rate: int, prompts: list[str], log_extra: Any = None
 ) -> list[float]:
     """From 0 to 1: one less the share of letters that Whisper's transcript has wrong."""
-    model, processor = loaded(MODELS["whisper"], "WhisperForConditionalGeneration")
+    model, processor = load_listener(MODELS["whisper"], "WhisperForConditionalGeneration")
     extractor = processor.feature_extractor
     seconds = waveforms.size(-1) / sample_rate
     if seconds > extractor.chunk_length:
@@ -78,7 +122,7 @@ def edit_distance(a: str, b: str) -> int:
 
 def clap(waveforms: Tensor, sample_rate: int, prompts: list[str]) -> Tensor:
     """From -1 to 1: the cosine between CLAP's embeddings of a clip and of its prompt."""
-    model, processor = loaded(MODELS["clap"], "ClapModel")
+    model, processor = load_listener(MODELS["clap"], "ClapModel")
     extractor = processor.feature_extractor
 
     # CLAP hears 10 seconds. Left to itself it crops a longer clip at random, so that one clip

@@ -8,6 +8,7 @@ and contributors). Twenty pairs of digits are never heard, in the warm start or 
 make the held-out prompts. Shapes: B clips.
 """
 
+import copy
 import functools
 import itertools
 import random
@@ -20,10 +21,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plainloop.inputs.audio_rewards import load_listener, mono, resample
-from plainloop.models.audio.speech import DIGITS, WORD_SAMPLES, parse_digits
-from plainloop.models.audio.speech_codec import HOP, SAMPLE_RATE, log_mels
+from plainloop.models.audio.speech import (
+    DIGITS,
+    HOP,
+    SAMPLE_RATE,
+    WORD_SAMPLES,
+    log_mels,
+    parse_digits,
+)
 from plainloop.plumbing.messages import UserError, say
+from plainloop.tasks.listeners import load_listener, mono, resample
 
 TINY_MODEL = "speech"
 REWARDS = {"heard": 1.0}
@@ -151,6 +158,7 @@ WHISPER_START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimes
 def short_whisper(name: str) -> tuple[Any, Any]:
     """Whisper pads every clip to 30 seconds. With fewer positions it does a 23rd of that work."""
     model, processor = load_listener(name, "WhisperForConditionalGeneration")
+    model = copy.deepcopy(model)  # `transcript` may be using the whole one
     encoder = model.model.encoder
     positions = encoder.embed_positions.weight[:WHISPER_POSITIONS]
     encoder.embed_positions = nn.Embedding.from_pretrained(positions)
@@ -200,11 +208,6 @@ def heard(waveforms: Tensor, sample_rate: int, prompts: list[str]) -> Tensor:
 JUDGE_BATCH = 8  # clips in one pass
 
 
-@functools.cache
-def wav2vec2(name: str) -> tuple[Any, Any]:
-    return load_listener(name, "Wav2Vec2ForCTC")
-
-
 def likeliest_pair(logp: Tensor, tokenizer: Any) -> tuple[int, int]:
     """Which of the 100 pairs best explains a clip's letter probabilities (frames, letters)."""
     spelled = [tokenizer(spell(pair).upper()).input_ids for pair in PAIRS]
@@ -227,7 +230,7 @@ def judge_accuracy(
     """The share of the two digits that wav2vec2 gets right. Guessing would score 0.1."""
     if not evaluating:  # it costs several times what the reward does
         return [None] * len(prompts)
-    model, processor = wav2vec2(SOURCES["judge"])
+    model, processor = load_listener(SOURCES["judge"], "Wav2Vec2ForCTC")
     clips = resample(mono(waveforms), sample_rate, SAMPLE_RATE)
     inputs = processor.feature_extractor(
         list(clips.numpy()), sampling_rate=SAMPLE_RATE, return_tensors="pt"

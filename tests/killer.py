@@ -5,19 +5,18 @@ For each n, SIGKILL a run at its nth write, and run it again.
 Each attempt is a forked process, which spares it the seconds that the imports take.
 """
 
-import importlib
+import gc
 import itertools
 import os
 import signal
 import sys
 from pathlib import Path
 
-import torch._dynamo  # noqa: F401
 from helpers import run
 
 script, folder, *words = sys.argv[1:]
-for module in (script, "torch.distributed.nn"):
-    importlib.import_module(module)
+run(script, Path(folder, "rehearsal"), *words)  # so that no attempt has anything left to import
+gc.freeze()
 
 
 def attempt(n, kill_at):

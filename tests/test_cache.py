@@ -85,15 +85,15 @@ def test_an_interruption_or_a_full_disk_leaves_no_entry(tmp_path, monkeypatch):
         cached(interrupted)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        assert "PLAINLOOP_CACHE" in refusal(cached, lambda row: [row])
+        assert "PLAINLOOP_CACHE" in refusal(cached, lambda row: row)
     assert not list(tmp_path.glob("cache/rows/*"))
-    assert list(cached(lambda row: [row])) == ROWS
+    assert list(cached(lambda row: row)) == ROWS
 
 
 def test_a_run_that_is_overtaken_while_it_writes_reads_the_others_entry(tmp_path):
     def overtaken(row):
-        cached(lambda row: [row])
-        return [row]
+        cached(lambda row: row)
+        return row
 
     assert list(cached(overtaken)) == ROWS and len(list(tmp_path.glob("cache/rows/*"))) == 1
 

@@ -26,8 +26,7 @@ from plainloop.models import lora
 from plainloop.models.audio import loading as audio
 from plainloop.models.audio import sampler as flow
 from plainloop.models.audio.average import Average
-from plainloop.models.audio.codec import SILENCE, Codec
-from plainloop.models.audio.sounds import TinyFlow
+from plainloop.models.audio.sounds import SILENCE, Codec, TinyFlow
 from plainloop.plumbing.plugins import load_task
 
 

@@ -100,16 +100,16 @@ def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
         f"rewards={{{ROOT}/tests/rewards.py:fails_on_three: 1}}",
         "eval_every=0",
     ]
-    shown = finish(command(script, tmp_path / "run", *words, ranks=2), code=1).stderr
+    job = command(script, tmp_path / "run", *words, ranks=2, torchrun=FORKING_TORCHRUN)
+    shown = finish(job, code=1).stderr
     assert shown.count("rows.jsonl, line 4: reward/fails_on_three raised ZeroDivisionError") == 1
     assert (
         f'{script}.py", line' not in shown
     )  # torchrun adds a traceback of its own; there is none of ours
 
 
-@pytest.mark.parametrize(
-    "script", ["grpo", "lm_dpo", "flow_dpo", "reinforce"]
-)  # the rest write alike
+# The other scripts write as one of these does.
+@pytest.mark.parametrize("script", ["grpo", "lm_dpo", "flow_dpo", "reinforce"])
 def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
     """The run ends at step 2, inside its second epoch, and is then continued to step 4."""
     sizes = {"lm_dpo": "pool_size=3"}
@@ -130,7 +130,9 @@ def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "number"),
-    list(zip(SCRIPTS, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] * 3, strict=True)),
+    # `Run` answers a signal, alike for every script.
+    [("sft", signal.SIGINT), ("grpo", signal.SIGTERM), ("flow_dpo", signal.SIGHUP)]
+    + [("reinforce", signal.SIGTERM)],
 )
 def test_a_signal_saves_and_stops(script, number, tmp_path):
     words, log = (

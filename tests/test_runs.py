@@ -276,7 +276,7 @@ def test_metrics_reach_wandb_offline(tmp_path, monkeypatch):
 
 
 def test_any_run_folders_can_be_plotted(tmp_path):
-    from bench import plot
+    from plainloop.plumbing import plot
 
     run("grpo", tmp_path / "run")
     figure = plot.draw([tmp_path / "run"], ["reward"])

@@ -7,10 +7,9 @@ import soundfile
 import torch
 from helpers import logged, refusal, run
 
-from plainloop.inputs.audio_rewards import resample
-from plainloop.models.audio.speech_codec import SpeechCodec, log_mels
+from plainloop.models.audio.speech import SpeechCodec, log_mels
 from plainloop.plumbing.plugins import load_task
-from plainloop.tasks.listeners import edit_distance
+from plainloop.tasks.listeners import edit_distance, resample
 
 
 def tone(hertz, rate, seconds):

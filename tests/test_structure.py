@@ -214,7 +214,7 @@ def test_help_and_docs_list_every_key(script, monkeypatch, capsys):
     launch(module.main, module.Config)
     shown = capsys.readouterr().out
     for key, default, meaning in settings.describe(module.Config):
-        assert f"{key}={default}" in shown and meaning in shown
+        assert f"{key}={default}" in shown and meaning and meaning in shown
         assert f"| `{key}` | `{default}` | {meaning} |" in docs
 
 

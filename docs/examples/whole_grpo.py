@@ -69,9 +69,11 @@ def grpo_loss(
     was_clipped = (clipped < plain) & mask
     if cispo:
         # A rare token, such as "Wait", soon passes the clip and stops learning. CISPO (arXiv
-        # 2506.13585) keeps every token's gradient, A * grad log p, and only caps its weight at 5.
-        policy_loss = -ratio.clamp(max=5).detach() * advantages[:, None] * logp * importance
-        was_clipped = (ratio > 5) & mask
+        # 2506.13585) keeps every token's gradient, A * grad log p, and only caps its weight.
+        cap = 5
+        weight = ratio.clamp(max=cap).detach()
+        policy_loss = -weight * advantages[:, None] * logp * importance
+        was_clipped = (ratio > cap) & mask
 
     # Why a KL term? A policy that only chases a reward will find its flaws: for a sentiment
     # classifier, "great great great". The term charges it for drifting from the starting model.
@@ -88,7 +90,8 @@ def grpo_loss(
         kl = exp_d - d - 1
 
     token_losses = (policy_loss + beta * kl) * mask
-    return token_losses.sum(dim=1), kl.sum(dim=1).detach(), was_clipped.sum(dim=1)
+    losses = token_losses.sum(dim=1)
+    return losses, kl.sum(dim=1).detach(), was_clipped.sum(dim=1)
 
 
 def encode_prompt(tokenizer, question):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from plainloop.models import hub, lora, saving, warm_start
+from plainloop.models import hub, lora, saving, tiny
 from plainloop.models.audio import pipelines
 from plainloop.models.audio.average import Average
 from plainloop.models.audio.sounds import TinyFlow
@@ -218,10 +218,10 @@ def warm_started(cfg: FlowConfig, task: Any) -> Path:
             condition = tuple(part[rows] for part in conditions)
             return F.mse_loss(model.velocity(x_t, t, condition), noise - clips)
 
-        warm_start.fit(model, next_loss, cfg.warm_steps, cfg.warm_lr)
+        tiny.fit(model, next_loss, cfg.warm_steps, cfg.warm_lr)
         storage.write_tensors(folder / "model.safetensors", model.state_dict())
 
-    return warm_start.cached(cfg, task, cfg.warm_steps, make) / "model.safetensors"
+    return tiny.cached_start(cfg, task, cfg.warm_steps, make) / "model.safetensors"
 
 
 def save_model(cfg: FlowConfig, model: Any, name: str) -> None:

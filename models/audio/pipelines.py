@@ -1,7 +1,7 @@
 """Two pretrained pipelines of diffusers, behind the names that the flow scripts use.
 
- It needs the `diffusers` extra. Only the pipeline's transformer
-is trained. Shapes: B clips, T tokens of a prompt, D their width.
+They need the `diffusers` extra. Only the pipeline's transformer is trained.
+Shapes: B clips, T tokens of a prompt, D their width.
 """
 
 import importlib
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from plainloop.models import hub
-from plainloop.plumbing.messages import UserError, first_line, read_json, require
+from plainloop.plumbing.messages import UserError, read_json, require, told_as
 
 
 class Pipeline(nn.Module):
@@ -158,8 +158,6 @@ def load_pipeline(name: str, seconds: float, dtypes: dict[str, torch.dtype]) -> 
     kind = kind_of(name)
     folder = find(name)
     diffusers = require("diffusers", "diffusers", f"model: a {kind}")
-    try:
+    with told_as(f"model: {folder} did not load"):
         pipe = getattr(diffusers, kind).from_pretrained(folder, dtype=dtypes, use_safetensors=True)
-    except Exception as error:
-        raise UserError(f"model: {folder} did not load: {first_line(error)}") from error
     return WRAPPERS[kind](pipe, seconds)

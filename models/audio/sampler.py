@@ -40,9 +40,8 @@ def predict_velocity(model: Any, x: Tensor, t: Tensor, condition: Any) -> Tensor
 
     It may multiply in bfloat16. The result is float32, as a loss subtracts nearly equal numbers.
     """
-    with torch.autocast(
-        x.device.type, torch.bfloat16, enabled=model.compute_dtype == torch.bfloat16
-    ):
+    is_bfloat16 = model.compute_dtype == torch.bfloat16
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=is_bfloat16):
         return model.velocity(x, t, condition).float()
 
 
