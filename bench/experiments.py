@@ -24,7 +24,6 @@ class Suite:
     metrics: list[str]
     runs: dict[str, str]  # {name: a shipped config, and overrides}
     seeds: tuple[int, ...] = (0, 1, 2)
-    needs: str = ""  # the option that says where its data is
 
 
 TINY = {
@@ -80,9 +79,10 @@ TINY = {
 GUIDANCES = (3, 4.5, 7)
 KL_WEIGHTS = (0, 0.04, 0.4, 4)
 REAL = {
-    "trec": Suite(["accuracy"], {"TREC, GRPO": "grpo_trec"}, needs="trec"),
     "sentiment": Suite(
-        ["sequence_kl"], {"GRPO": "grpo_sentiment", "DPO": "lm_dpo_sentiment"}, seeds=(0, 1)
+        ["sequence_kl"],
+        {"sentiment, GRPO": "grpo_sentiment", "sentiment, DPO": "lm_dpo_sentiment"},
+        seeds=(0, 1),
     ),
     "speech": Suite(
         ["reward", "judge_accuracy", "variety"],
@@ -96,13 +96,11 @@ REAL = {
                 "flow_dpo_speech rewards='{tasks/sounds.py:coin_flip: 1}' eval_every=0"
             ),
         },
-        needs="recordings",
     ),
     "speech_kl": Suite(
         ["reward", "judge_accuracy", "variety"],
         {f"speech, Flow-GRPO {b}": f"flow_grpo_speech beta={b} eval_every=0" for b in KL_WEIGHTS},
         seeds=(0, 1),
-        needs="recordings",
     ),
 }
 SUITES = TINY | REAL

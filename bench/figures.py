@@ -72,7 +72,7 @@ def reward_against_kl() -> Any:
     figure, axes = pyplot().subplots(figsize=(6.4, 4), layout="constrained")
     for n, (name, key) in enumerate((("GRPO", "reward"), ("DPO", "quality"))):
         for seed, style in enumerate(("o-", "s--")):
-            metrics = read_metrics(folder_of(name, seed))
+            metrics = read_metrics(folder_of(f"sentiment, {name}", seed))
             columns = [curve(metrics, k, "eval")[1] for k in ("sequence_kl", key, f"{key}_se")]
             points = sorted(zip(*columns, strict=True))
             kl, reward, error = zip(*points, strict=True)

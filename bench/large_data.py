@@ -1,6 +1,6 @@
 """What many rows cost before step 1. It writes a table of docs/speed.md.
 
-python -m bench.large_data [--against FOLDER] [--million]
+python -m bench.large_data [--against FOLDER]
 
 --against runs another checkout's first start at the same time, on the other core.
 """
@@ -62,11 +62,10 @@ def cost(data: Path, steps: int, checkout: Path = ROOT, ranks: int = 0) -> tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path)
-    parser.add_argument("--million", action="store_true", help="also a million short chats")
     args = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as other_core:
-        sizes = [(100_000, 7, 0), (10_000, 7, 0)] + [(1_000_000, 1, 2)] * args.million
+        sizes = [(100_000, 7, 0), (10_000, 7, 0), (1_000_000, 1, 2)]
         for count, sentences, ranks in sizes:
             data = write_chats(Path(name, f"{count}.jsonl"), count, sentences)
             if args.against and count == 100_000:

@@ -1,14 +1,13 @@
-"""Run the experiments afresh, and redraw the tables and figures of docs/results.md.
+"""Run the experiments, and redraw the tables and figures of docs/results.md.
 
-    python -m bench.results [--real] [--trec FOLDER] [--recordings FOLDER] [--jobs 2] [--keep]
+    python -m bench.results [--real] [--recordings FOLDER] [--jobs 2]
 
-With no option it runs the tiny ones, which download nothing. --real adds sentiment, and the other
-two add TREC and speech, whose data they name. --keep reuses the finished runs in runs/results.
+With no option it runs the tiny ones, which download nothing. --real adds sentiment, and
+--recordings adds speech. Finished runs in runs/results are reused: delete it to start afresh.
 """
 
 import argparse
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -37,27 +36,19 @@ def suite_table(suite: Suite) -> str:
 def sentiment_table() -> str:
     rows = []
     for name, key in (("GRPO", "reward"), ("DPO", "quality")):
-        runs = results(name)
+        runs = results(f"sentiment, {name}")
         rewards = [span([r[stage][key] for r in runs]) for stage in ("before", "after")]
         kl = span([r["after"]["sequence_kl"] for r in runs], digits=1)
-        config = f"`{SUITES['sentiment'].runs[name]}`"
+        config = f"`{SUITES['sentiment'].runs['sentiment, ' + name]}`"
         rows.append([name, config, " → ".join(rewards), kl, span([r["seconds"] for r in runs], 0)])
     return table(["Run", "Config", "P(positive)", "KL at the end", "Seconds"], rows)
 
 
-def rivals(which: str, data: Path, keep: bool) -> Any:
-    path = FOLDER / f"{which}_rivals.json"
-    if not (keep and path.exists()):
-        python("-m", "bench.rivals", which, str(data))
+def speech_rivals(recordings: Path) -> Any:
+    path = FOLDER / "speech_rivals.json"
+    if not path.exists():
+        python("-m", "bench.voices", str(recordings))
     return json.loads(path.read_text())
-
-
-def trec_table(scores: dict[str, list[float]]) -> str:
-    runs = results("TREC, GRPO")
-    seconds = span([r["seconds"] for r in runs], digits=0)
-    scores[f"**GRPO**, in {seconds} seconds"] = [r["after"]["accuracy"] for r in runs]
-    rows = [[name, ", ".join(f"{score:.2f}" for score in own)] for name, own in scores.items()]
-    return table(["Method", "Greedy accuracy, for each seed"], rows)
 
 
 def speech_tables(found: dict[str, Any]) -> dict[str, str]:
@@ -74,22 +65,15 @@ def speech_tables(found: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true")
-    parser.add_argument("--trec", type=lambda text: Path(text).resolve())
     parser.add_argument("--recordings", type=lambda text: Path(text).resolve())
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--keep", action="store_true")
     args = parser.parse_args()
 
     chosen: dict[str, list[str]] = {name: [] for name in TINY}  # each with the keys for its data
     if args.real:
         chosen["sentiment"] = []
-    if args.trec:
-        files = {"data": "trec_train.jsonl", "eval_data": "trec_test.jsonl"}
-        chosen["trec"] = [f"{key}={args.trec / name}" for key, name in files.items()]
     if args.recordings:
         chosen["speech"] = chosen["speech_kl"] = [f"task_args={{recordings: {args.recordings}}}"]
-    if not args.keep:
-        shutil.rmtree(FOLDER, ignore_errors=True)
     with ThreadPoolExecutor(args.jobs) as pool:
         jobs = []
         for suite, data_keys in chosen.items():
@@ -104,10 +88,8 @@ def main() -> None:
     if args.real:
         parts["sentiment"] = sentiment_table()
         figures.reward_against_kl().savefig(DOCS / "sentiment.png", dpi=90)
-    if args.trec:
-        parts["trec"] = trec_table(rivals("trec", args.trec, args.keep))
     if args.recordings:
-        parts |= speech_tables(rivals("speech", args.recordings, args.keep))
+        parts |= speech_tables(speech_rivals(args.recordings))
         figures.reward_against_judge().savefig(DOCS / "speech.png", dpi=90)
     fill_in(DOCS / "results.md", parts)
 
