@@ -19,14 +19,13 @@ import yaml
 from torch import Tensor
 
 import grpo
-from bench.experiments import FOLDER, folder_of, python, span
+from bench.experiments import FOLDER, folder_of, python
 from bench.measure import ROOT, fill_in, table
 from bench.workloads import write_rows
 from plainloop import common
 from plainloop.models import loading
 from plainloop.models.decoder import LM
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.plot import curve, read_metrics
 
 SEEDS = (0, 1, 2)
 RATES = (1e-4, 3e-4, 1e-3)
@@ -73,14 +72,8 @@ def tuned(test: Path, method: str) -> list[str]:
     validated = {rate: accuracy(train(method, rate, SEEDS[0]), VALIDATION) for rate in RATES}
     rate = max(RATES, key=validated.__getitem__)
     runs = [train(method, rate, seed) for seed in SEEDS]
-    seconds = [sum(curve(read_metrics(run), "step_seconds", "train")[1]) for run in runs]
     scores = [accuracy(run, test) for run in runs]
-    return [
-        f"{method}, lr={rate:g}",
-        listed([*validated.values()]),
-        listed(scores),
-        span(seconds, 0),
-    ]
+    return [f"{method}, lr={rate:g}", listed([*validated.values()]), listed(scores)]
 
 
 def listed(scores: list[float]) -> str:
@@ -133,7 +126,7 @@ def prompted(test: Path) -> list[list[str]]:
         "Zero-shot, calibrated": [share_right(labels[calibrated.argmax(dim=1)])],
         "Two examples of each class in the prompt": few_shot,
     }
-    return [[name, "", listed(own), ""] for name, own in scores.items()]
+    return [[name, "", listed(own)] for name, own in scores.items()]
 
 
 def main(folder: Path) -> None:
@@ -141,7 +134,7 @@ def main(folder: Path) -> None:
     test = folder / "trec_test.jsonl"
     with ThreadPoolExecutor(2) as pool:
         trained = list(pool.map(partial(tuned, test), METHODS))
-    header = ["Method", "Validation, at each rate", "Test, for each seed", "Seconds"]
+    header = ["Method", "Validation, at each rate", "Test, for each seed"]
     fill_in(ROOT / "docs/results.md", {"trec": table(header, prompted(test) + trained)})
 
 
