@@ -10,7 +10,7 @@ to choose. Each kind of problem needs its own chain:
     9-(2+4)       Decompose: 9-6                      Answer: 3
     x+2=7         Explore: 7-2                        Answer: 5
     week+2        Recall: 7+2                         Answer: 9
-    dozen-(2+1)   Decompose: dozen-3   Recall: 12-3   Answer: 9
+    week-(2+1)    Decompose: week-3    Recall: 7-3    Answer: 4
 """
 
 import itertools
@@ -30,20 +30,19 @@ from reinforce import STRATEGIES
 
 SEEDS = (0, 1, 2)
 FACTS = {"pair": 2, "trio": 3, "quartet": 4, "hand": 5, "cube": 6, "week": 7, "spider": 8}
-FACTS |= {"decade": 10, "dozen": 12}
-# In a form, d stands for a digit, n for a number, s for a sign and f for a fact.
-SYMBOLS = {"d": "123456789", "n": list(map(str, range(19))), "s": "+-", "f": list(FACTS)}
+# In a form, d stands for a digit, s for a sign and f for a fact.
+SYMBOLS = {"d": "123456789", "s": "+-", "f": list(FACTS)}
 FORMS = {
     "chain": ["dsdsd"],
     "bracket": ["ds(dsd)"],
-    "unknown": ["xsd=n"],
+    "unknown": ["xsd=d"],
     "fact": ["fsd", "dsf"],
     "both": ["fs(dsd)"],
 }
-LARGEST = 18  # no number along the way is larger, or negative
+LARGEST = 9  # no number along the way is larger, or negative
 ONE_SUM = r"(\d+)([-+])(\d+)"
 PROBLEMS_A_KIND = {"train": 400, "eval": 12, "test": 40}
-SFT_STEPS, SFT_ROWS = 200, 16
+SFT_STEPS, SFT_ROWS = 300, 16
 
 CONTROLLER = {
     "chat": False,
@@ -51,7 +50,7 @@ CONTROLLER = {
     "step_prompt": "{edges}",
     "max_nodes": 2,
     "max_parents": 1,
-    "max_new_tokens": 10,
+    "max_new_tokens": 8,
     "token_budget": 20,
     "micro_batch": 128,
     "steps": 80,
@@ -134,7 +133,8 @@ def teach() -> str:
     run = folder_of("strategies", 0)
     data = write_rows(FOLDER / "lessons.jsonl", lessons(problems("train")))
     keys = [f"model={MODEL}", f"data={data}", "chat=false", "lora_rank=16", "lora_alpha=32"]
-    keys += [f"steps={SFT_STEPS}", f"rows_per_step={SFT_ROWS}", "lr=1e-3", "eval_size=64"]
+    keys += [f"steps={SFT_STEPS}", f"rows_per_step={SFT_ROWS}", "eval_size=16"]
+    keys += ["lr=1e-3", "lr_warmup=10", "lr_decay=linear"]
     python("sft.py", *keys, f"eval_every={SFT_STEPS}", f"out_dir={run}")
     return f"{run}/final"
 

@@ -1,5 +1,5 @@
 # A tiny text-to-speech model learns to say two digits clearly. Whisper rewards it, and wav2vec2,
-# which is never rewarded, judges it. Needs the transformers extra, and the recordings:
+# which is never rewarded, judges it. Needs the hf extra, and the recordings:
 #   git clone --depth 1 https://github.com/Jakobovski/free-spoken-digit-dataset
 #   python flow_dpo.py configs/flow_dpo_speech.yaml
 model: speech

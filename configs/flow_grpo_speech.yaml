@@ -1,5 +1,5 @@
 # flow_dpo_speech.yaml by GRPO, with as many calls of the reward. Watch `judge_accuracy`, not only
-# `reward`. Needs the transformers extra, and the recordings:
+# `reward`. Needs the hf extra, and the recordings:
 #   git clone --depth 1 https://github.com/Jakobovski/free-spoken-digit-dataset
 #   python flow_grpo.py configs/flow_grpo_speech.yaml
 model: speech

@@ -1,5 +1,5 @@
 # distilgpt2 learns to write happy film reviews, and `sequence_kl` shows how far it strays to do so.
-# Needs the transformers extra. docs/results.md compares it with DPO.
+# Needs the hf extra. docs/results.md compares it with DPO.
 #   python grpo.py configs/grpo_sentiment.yaml
 model: distilbert/distilgpt2
 task: sentiment

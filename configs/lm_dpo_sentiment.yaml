@@ -1,5 +1,5 @@
 # distilgpt2 writes four reviews for each opening, then learns from the happiest and the saddest.
-# Needs the transformers extra. docs/results.md compares it with GRPO.
+# Needs the hf extra. docs/results.md compares it with GRPO.
 #   python lm_dpo.py configs/lm_dpo_sentiment.yaml
 model: distilbert/distilgpt2
 task: sentiment

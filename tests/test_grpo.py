@@ -322,3 +322,9 @@ def test_dynamic_sampling_refills_tied_groups_and_resumes_exactly(tmp_path):
     run("grpo", tmp_path / "parts", *words, "steps=2")
     run("grpo", tmp_path / "parts", *words)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+
+
+def test_no_gap_is_logged_where_the_samplers_log_p_is_the_only_one(tmp_path):
+    run("grpo", tmp_path, "explore=true", "eval_every=0")
+    has_gap = ["logprob_gap" in line for line in lines(tmp_path / "metrics.jsonl")]
+    assert has_gap == [True, False, True, False]

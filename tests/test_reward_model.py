@@ -14,6 +14,7 @@ from helpers import (
     run,
     write_rows,
 )
+from safetensors.torch import load_file, save_file
 from test_rewards import score
 from test_structure import pasted
 from test_trl import SETTINGS
@@ -140,3 +141,12 @@ def test_a_hub_classifier_gives_the_probability_of_the_chosen_label():
     records = score([f"{sentiment.JUDGE}#POSITIVE"], texts, {"prompt": "The film is"})
     expected = sentiment.positive(["The film is"] * 18, texts[:18])
     assert [record["reward"] for record in records[:18]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_lstm_reward_model_that_lacks_a_weight_is_refused(tmp_path):
+    final = run("reward_model", tmp_path / "run", "model=lstm", "steps=1").folder / "final"
+    assert len(score([str(final)])) > 0
+    weights = load_file(final / "model.safetensors")
+    del weights["out_proj.bias"]
+    save_file(weights, final / "model.safetensors")
+    assert "lacks the weight out_proj.bias" in refusal(score, [str(final)])
