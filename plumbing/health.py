@@ -179,4 +179,6 @@ class Health:
         place = f" The best weights, of step {state['best_step']}, are in {folder}"
         if self.score(state.get("before", {})) >= state["best_reward"]:
             return f"{place}: no evaluation beat the starting model."
+        if state["best_step"] == state["step"]:
+            return f"{place}. That was the last step, so more steps or epochs may do better."
         return f"{place}; weights=best reads them."

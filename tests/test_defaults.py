@@ -168,3 +168,9 @@ def test_tensorboard_gets_the_logged_metrics(tmp_path):
     run("sft", tmp_path, "tensorboard=true")
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.value for event in events] == pytest.approx(logged(tmp_path, "loss"))
+
+
+def test_a_run_that_is_best_at_its_last_step_says_to_train_on(tmp_path, capsys):
+    run("sft", tmp_path, "warm_steps=0")
+    assert json.loads((tmp_path / "report.json").read_text())["best_step"] == 4
+    assert "more steps or epochs" in capsys.readouterr().out
