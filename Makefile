@@ -30,6 +30,7 @@ bench: .venv/.dev
 results: .venv/.dev
 	$(BIN)/python -m bench.results
 	$(BIN)/python -m bench.comparisons
+	$(BIN)/python -m bench.controller
 
 gpu-check: .venv/.base
 	$(BIN)/python -m pip install --quiet -e ".[hf,bitsandbytes]"

@@ -12,12 +12,14 @@ pytestmark = pytest.mark.slow
 DRIVER = """
 import importlib, sys
 sys.path.insert(0, {root!r})
+from plainloop.models.sampler import sampling_copy
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.launch import run_main
 from plainloop.plumbing.run import Run
 
 def check_split(self):
+    assert sampling_copy(self.model) is self.model
     states = [t for state in self.optimizer.state.values() for t in state.values() if t.dim()]
     assert sum(t.to_local().nbytes for t in states) < 0.6 * sum(t.numel() * 4 for t in states)
     assert all(t.to_local().untyped_storage().nbytes() < 0.7 * t.numel() * 4 for t in states)
