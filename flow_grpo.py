@@ -187,6 +187,7 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
             # ask the model how likely that step is. All steps of a clip share its advantage.
             for b, batch in enumerate(batches(list(ways), cfg.micro_batch)):
                 points = torch.stack([ways[i] for i in batch], dim=1)  # (K + 2, B, ...)
+                own_advantages = advantages[batch].to(points)
                 prompts = [records[i]["prompt"] for i in batch]
                 velocity = sampler.guided_velocity(model, prompts, cfg.guidance)
                 if reference is not None and b not in ref_means:
@@ -201,7 +202,6 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
                     logp = step_logp(points[k + 1], mean, path[k].std)
                     old_logp.setdefault((b, k), logp.detach())  # these weights did the sampling
                     kl = step_kl(mean, ref_means[b][k] if ref_means else mean, path[k].sigma)
-                    own_advantages = advantages[batch].to(logp)
                     losses, clamped = flow_grpo_loss(
                         logp, old_logp[b, k], own_advantages, kl, cfg.beta, cfg.ratio_eps
                     )

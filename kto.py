@@ -154,7 +154,7 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
         # 5. Log, and evaluate and save if it is time to.
         records = gather(records)
         metrics = {"loss": averages(records)["loss"], "z": z} | margins(cfg, records)
-        run.end_step(metrics, [setup.as_text(drawn[0])])
+        run.end_step(metrics, [as_text(setup, drawn[0])])
 
 
 def gains(cfg: Config, model: LM, reference: LM, rows: Sequence[Row]) -> Tensor:
@@ -171,6 +171,12 @@ def mismatched(setup: Preferences, rows: list[Row]) -> list[Row]:
     return others
 
 
+def as_text(setup: Preferences, row: Row) -> Record:
+    """A row as the model saw it: after the chat template and any cut."""
+    prompt, reply = map(setup.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
+    return {"prompt": prompt, "completion": reply, "is_good": row["is_good"]}
+
+
 def margins(cfg: Config, records: list[Record]) -> Record:
     """The mean gain of the good replies and of the bad, and beta times their difference."""
     names = {True: "good_gain", False: "bad_gain"}
@@ -183,7 +189,7 @@ def evaluate(
     cfg: Config, setup: Preferences, model: LM, reference: LM, rows: Table
 ) -> tuple[Record, list[Record]]:
     """Have the held-out good replies gained on the bad? Returns (metrics, samples)."""
-    records = list(map(setup.as_text, rows))
+    records = [as_text(setup, row) for row in rows]
     good_share = sum(one["is_good"] for one in records) / max(len(records), 1)
     for one, gain in zip(records, gains(cfg, model, reference, rows).tolist(), strict=True):
         # The mean of these is the margin, and their spread says how noisy it is.

@@ -124,7 +124,8 @@ def train(cfg: Config, run: Run, model: LM, rows: Sequence[Row]) -> None:
     # `run` is the run folder. If this run was stopped, it restores the last checkpoint first.
     for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
         # 1. Draw the step's rows. Every rank draws the same ones, so each can count their tokens.
-        drawn = [rows[i] for i in common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)]
+        numbers = common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)
+        drawn = [rows[i] for i in numbers]
         count = sum(sum(row.taught) for row in drawn)
 
         # 2. Gradient accumulation. This rank's share of the rows may not fit in memory at once, so

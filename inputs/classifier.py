@@ -13,9 +13,8 @@ from torch import Tensor
 
 from plainloop.common import batches
 from plainloop.inputs.batching import passes
-from plainloop.inputs.chat_formats import as_messages
 from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.row import Row
+from plainloop.inputs.row import Row, as_messages
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
 from plainloop.models.tokenizer import said

@@ -13,14 +13,16 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from plainloop.inputs.chat_formats import (
+from plainloop.inputs.row import (
+    Row,
     as_functions,
     as_list,
     as_messages,
+    column_name,
+    parse_literal,
     text_or_messages,
     without_nulls,
 )
-from plainloop.inputs.row import Row, column_name, parse_literal
 from plainloop.models.tokenizer import Messages, said, split_reasoning
 from plainloop.plumbing.messages import nearest
 

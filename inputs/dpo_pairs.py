@@ -14,7 +14,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from plainloop.inputs.cache import PLACE, Table
-from plainloop.inputs.chat_formats import as_messages, text_or_messages
 from plainloop.inputs.column_layouts import (
     DIALOGUE_COLUMNS,
     QUESTION_COLUMNS,
@@ -27,7 +26,7 @@ from plainloop.inputs.column_layouts import (
 )
 from plainloop.inputs.conversations import shared_length
 from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
 from plainloop.models.tokenizer import Messages, Tokenizer
 
 OPENAI = {"chosen": "preferred_output", "rejected": "non_preferred_output"}

@@ -10,10 +10,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from plainloop.inputs.chat_formats import as_messages, text_or_messages
 from plainloop.inputs.column_layouts import fill, system_text, template_columns
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
-from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
 from plainloop.models.loading import load_tokenizer
 from plainloop.models.tokenizer import (
     Arguments,

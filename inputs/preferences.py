@@ -55,9 +55,13 @@ class PairKeys:
     has_fixed_rows = True
 
 
-def best_against_worst(texts: list[str], rewards: list[float]) -> Picks:
-    """The usual way to make a pair from scores."""
-    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
+def best_against_worst(rewards: list[float]) -> tuple[int, int]:
+    """The usual way to make a pair from scores: the places of the highest and of the lowest."""
+    return rewards.index(max(rewards)), rewards.index(min(rewards))
+
+
+def one_pair(texts: list[str], rewards: list[float]) -> Picks:
+    return [(*best_against_worst(rewards), 1.0)]
 
 
 def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
@@ -126,9 +130,7 @@ class Preferences:
         elif not row.get("scores"):
             self.encoder.problem(row)
 
-    def pairs(
-        self, split: str, model: Any, pick: Callable[..., Picks] = best_against_worst
-    ) -> Table:
+    def pairs(self, split: str, model: Any, pick: Callable[..., Picks] = one_pair) -> Table:
         """The "training" or "held-out" rows with their replies, which `model` may have to write."""
         cfg = self.cfg
         is_training = split == "training"
@@ -236,11 +238,10 @@ class Preferences:
         return metrics | pass_at_k(samples, N), samples
 
     def as_text(self, row: Row) -> Record:
-        """A pair, or one reply, as the model saw it: after the chat template and any cut."""
-        prompt, *replies = map(self.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
-        if len(replies) == 1:
-            return {"prompt": prompt, "completion": replies[0], "is_good": row["is_good"]}
-        return {"prompt": prompt, "chosen": replies[0], "rejected": replies[1]}
+        """A pair as the model saw it: after the chat template and any cut."""
+        decode = self.encoder.tokenizer.decode
+        prompt, chosen, rejected = map(decode, [row.prompt_ids, *row.replies])
+        return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
     def ranking(self, rows: Table, records: list[Record]) -> tuple[Record, list[Record]]:
         """From this rank's records of its share of the pairs to (metrics, every pair's record)."""

@@ -14,10 +14,9 @@ from typing import Any
 
 from plainloop.inputs import column_layouts as layouts
 from plainloop.inputs.cache import Table
-from plainloop.inputs.chat_formats import as_messages, text_or_messages
 from plainloop.inputs.dpo_pairs import is_pair, pair_row
 from plainloop.inputs.encoding import Encoder, untaught
-from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
 from plainloop.inputs.splits import Data, has_new_rows, hold_out, prompt_key
 
 # A worked solution teaches more than its bare answer, so it comes before the answer columns.

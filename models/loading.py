@@ -12,7 +12,7 @@ transformers. So does a model whose weights are quantised.
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -82,7 +82,6 @@ class LMConfig(RunConfig):
 
     # A script sets these. They are no keys.
     usual_rates = (1e-5, 1e-5)  # for a real model: with all its weights trained, and with LoRA
-    has_fixed_rows = False  # then a real model makes one pass over `data`
     gives_scores = False  # a reward model has a `score` layer
 
     @property
@@ -368,10 +367,11 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
         lora.merge(model)
     if trains_all or not is_tuned:
         model.requires_grad_(trains_all)
-    for tower in getattr(model, "towers", []):
+    towers = getattr(model, "towers", [])
+    for tower in towers:
         saving.network(model).get_submodule(tower).requires_grad_(False)
     if is_tuned and not trains_all and not adapter:
-        add_adapter(cfg, saving.network(model))
+        add_adapter(cfg, saving.network(model), towers)
 
     if device.type == "cpu" and not model.compiles and isinstance(model, Decoder):
         cpu.speed_up(model)
@@ -440,10 +440,10 @@ def add_score(model: LM, files: list[Path]) -> None:
             score.weight.copy_(saved["score.weight"])
 
 
-def add_adapter(cfg: Any, network: nn.Module) -> None:
+def add_adapter(cfg: Any, network: nn.Module, towers: Sequence[str] = ()) -> None:
     torch.manual_seed(cfg.seed)  # every rank must draw the same adapter
     try:
-        lora.add_lora(network, cfg.lora_rank, cfg.lora_alpha, cfg.lora_targets)
+        lora.add_lora(network, cfg.lora_rank, cfg.lora_alpha, cfg.lora_targets, spared=towers)
     except ValueError as error:
         raise UserError(f"lora_targets: {error}") from error
 

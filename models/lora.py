@@ -117,13 +117,21 @@ def is_transposed(layer: nn.Module) -> bool:
 HEADS = ("lm_head", "embed_out", "score")
 
 
-def add_lora(model: nn.Module, rank: int, alpha: float, targets: Sequence[str] = ()) -> None:
+def add_lora(
+    model: nn.Module,
+    rank: int,
+    alpha: float,
+    targets: Sequence[str] = (),
+    spared: Sequence[str] = (),  # submodules to leave alone, such as a vision tower
+) -> None:
     """Freeze `model`, and replace its linear layers by adapted ones, in place.
 
     `targets` picks layers by the end of their names, as in ["q_proj", "v_proj"], the paper's
     choice. With none, every linear layer is adapted. What was frozen beforehand is left alone.
     """
     names = [name for name, layer in linear_layers(model).items() if is_trainable(layer)]
+    for part in spared:
+        names = [name for name in names if not f"{name}.".startswith(f"{part}.")]
     for target in targets:
         if not any(matches(name, target) for name in names):
             known = ", ".join(sorted({last_part(name) for name in names}))

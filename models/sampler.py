@@ -349,8 +349,8 @@ def scramble(x: Tensor) -> Tensor:
 
 def sampling_copy(model: LM) -> LM:
     """The same policy, with its weights cast once, and four products a block instead of seven."""
-    # A sharded decoder is not recordable. It is short of memory already, so it gets no copy.
-    if not isinstance(model, Decoder) or not model.recordable:
+    # Only a plain decoder gets one. FSDP makes a subclass of it, which is short of memory already.
+    if type(model) is not Decoder:
         return model
     dtype = model.compute_dtype
     weights = sum(map(torch.numel, model.model.layers.parameters()))

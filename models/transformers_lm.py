@@ -85,7 +85,8 @@ class TransformersLM(Padded):
 
     def read_on(self, ids: Tensor, mask: Tensor, state: Any) -> tuple[Tensor, Any]:
         # Padding takes up no position, or a short prompt would seem to begin in mid-text.
-        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.size(1) :]
+        all_positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        positions = all_positions[:, -ids.size(1) :]
         inputs = {"attention_mask": mask.long(), self.cache_key: state}
         output = self.run_body(ids, positions, use_cache=True, **inputs)
         return output.last_hidden_state[:, -1], output[self.cache_key]
@@ -175,11 +176,14 @@ LOUD = 100.0  # a cap on the logits is 30 or 50, and shows only in logits that a
 def probe(model: TransformersLM) -> None:
     """Put the model on flat rows if that gives its own logits. Refuse it if no path does."""
     refusal = f"model: {model.hf.config.model_type} is unsupported"
+
+    def reply_logits(prompt: Ids, reply: Ids) -> Tensor:
+        return own_logits(model, [*prompt, *reply[:-1]])[-len(reply) :]
+
     try:
         if not head_agrees(model):
             raise UserError(f"{refusal}: it does something to its logits that we do not")
-        rows = zip(PROMPTS, REPLIES, strict=True)
-        expected = torch.stack([own_logits(model, [*a, *b[:-1]])[len(a) - 1 :] for a, b in rows])
+        expected = torch.stack(list(map(reply_logits, PROMPTS, REPLIES)))
         if has_ordinary_attention(model) and takes_flat_rows(model, expected):
             return
         if not path_agrees(model, expected):

@@ -1,9 +1,15 @@
-"""From a record for each sample to the figures in a log."""
+"""From a record for each sample to the figures in a log, and from those to warnings and a verdict.
 
+docs/metrics.md is the manual.
+"""
+
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
+
+from plainloop.plumbing.messages import warn
 
 Record = dict[str, Any]  # what is known of one sample, as in {"completion": "42", "reward": 1.0}
 
@@ -64,3 +70,183 @@ def pass_at_k(records: Sequence[Record], k: int) -> dict[str, float]:
     """The share of prompts that have a right answer among their k samples, as {"pass@4": 0.5}."""
     solved = [max(group) >= 1 for group in by_prompt(records, "accuracy", k)]
     return {f"pass@{k}": statistics.fmean(solved)} if solved else {}
+
+
+# --------------------------------------------------------------------------------------------------
+# Is the run going well?
+
+MOST_SKIPPED = 10  # steps in a row whose gradient is not finite
+MOST_IDLE = 25  # steps without the run's first update
+NEARLY_ALL = 0.9
+FEWEST_PROMPTS = 4  # with fewer, their spread says nothing about the noise
+
+
+def sign_of(key: str) -> int:
+    """1 if more is better, and -1 if less is."""
+    return -1 if key.endswith(("loss", "kl")) else 1
+
+
+class Health:
+    """Names trouble when it begins, and gives the verdict at the end.
+
+    All that it remembers lies in the run's `state`, so a resumed run says the same.
+    """
+
+    def __init__(self, cfg: Any, state: Record, judged_by: Sequence[str]) -> None:
+        self.cfg = cfg
+        self.state = state
+        self.judged_by = judged_by  # the first of these that an evaluation has is its score
+
+    @property
+    def seen(self) -> Any:
+        return self.state.setdefault("health", {"said": [], "skipped": 0})
+
+    def key_in(self, metrics: Record) -> str:
+        return next((key for key in self.judged_by if key in metrics), "")
+
+    def score(self, metrics: Record) -> float:
+        """More is better."""
+        key = self.key_in(metrics)
+        return -math.inf if metrics.get(key) is None else sign_of(key) * metrics[key]
+
+    def say_once(self, trouble: str, step: int, text: str) -> None:
+        if trouble not in self.seen["said"]:
+            self.seen["said"].append(trouble)
+            warn(f"step {step}: {text}")
+
+    # ----------------------------------------------------------------------------------------------
+    # While it trains
+
+    def watch_step(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:
+        """`metrics` has None for what is not finite."""
+        seen = self.seen
+        seen["skipped"] = seen["skipped"] + 1 if metrics["grad_norm"] is None else 0
+        if "tied_groups" in metrics and metrics.get("reward") is not None:
+            self.watch_rewards(step, metrics, samples)
+
+        if (entropy := metrics.get("entropy")) is not None:
+            first = seen.setdefault("first_entropy", entropy)
+            if entropy < first / 10:
+                fall = f"entropy has collapsed, from {first:.3f} to {entropy:.3f}"
+                self.say_once("entropy", step, f"{fall}, so the model now explores little")
+
+        key = self.key_in(metrics)
+        if sign_of(key) < 0 and metrics[key] is not None:
+            first = seen.setdefault("first_loss", metrics[key])
+            seen["loss"] = 0.7 * seen.get("loss", first) + 0.3 * metrics[key]  # one batch is noisy
+            if seen["loss"] > 1.25 * max(first, self.state.get("before", {}).get(key) or 0) + 0.5:
+                rise = f"the training {key} is rising, from {first:.3f} to {metrics[key]:.3f}"
+                self.say_once("rising", step, f"{rise}: lr={self.cfg.lr:g} is probably too high")
+
+    def watch_rewards(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:
+        """A tied group teaches nothing. It has five causes, each with its own cure."""
+        cfg = self.cfg
+        reward = metrics["reward"]
+        rewards = [one["reward"] for one in samples if one["reward"] is not None]
+        rewards += self.seen.get("reward_range", [])
+        lowest, highest = self.seen["reward_range"] = [min(rewards), max(rewards)]
+        usual = self.seen.get("reward", reward)
+        self.seen["reward"] = 0.9 * usual + 0.1 * reward
+
+        is_capped = metrics["length_capped"] > NEARLY_ALL
+        capped = f"nearly every completion hit max_new_tokens={cfg.max_new_tokens}"
+        if metrics["tied_groups"] <= NEARLY_ALL:
+            if is_capped and cfg.mask_truncated:
+                self.say_once("capped", step, f"{capped}, and so is masked. Raise it")
+            return
+        if self.state["updates"] and usual - reward > (highest - lowest) / 3:
+            self.seen["has_fallen"] = True
+        elif reward >= usual:
+            self.seen["has_fallen"] = self.seen.get("has_fallen") and reward < highest
+
+        if self.seen.get("has_fallen"):
+            trouble = "fallen"
+            cause = f"the reward has fallen from {usual:.3g}: the updates did harm. Lower lr"
+        elif metrics.get("accuracy", 0) > NEARLY_ALL or lowest < highest == reward:
+            trouble = "solved"
+            cause = "the model solves these prompts. To learn more it needs harder ones"
+        elif metrics["distinct"] * cfg.group_size < 1.5 <= cfg.group_size:
+            trouble = "alike"
+            cause = "a prompt's completions are all the same text. Raise temperature"
+        elif is_capped:
+            trouble = "capped"
+            cause = f"{capped}. Raise it if they need more, or else check the reward"
+        else:
+            trouble = "constant"
+            cause = "the completions differ, but their rewards do not. Check the reward"
+        self.say_once(trouble, step, f"rewards are tied, at {reward:.3g} on average: {cause}")
+
+    def watch_evaluation(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:
+        """Keep a score for each prompt, for the verdict. One prompt's samples go together."""
+        key = self.key_in(metrics)
+        groups = [list(group) for _, group in itertools.groupby(samples, lambda one: one["prompt"])]
+        if len(groups) == 1:  # an environment has made up the problems
+            groups = [[one] for one in samples]
+        scores = [[one.get(key, one.get("reward")) or 0 for one in group] for group in groups]
+        self.seen["after" if step else "before"] = list(map(statistics.fmean, scores))
+
+    # ----------------------------------------------------------------------------------------------
+    # How it ends
+
+    def failure(self, step: int, is_over: bool) -> str:
+        """Why the run must end without a result, or ""."""
+        seen = self.seen
+        advice = f"Start again with a lower lr than {self.cfg.lr:g}"
+        is_brief = not is_over or not self.state["updates"]
+        if seen["skipped"] >= (MOST_SKIPPED if is_brief else min(3, max(step - 1, 1))):
+            count = seen["skipped"]
+            return f"training diverged: {count} gradients in a row were not finite. {advice}"
+        if not self.state["updates"] and (is_over or step % MOST_IDLE == 0):
+            cause = "no gradient was finite" if seen["skipped"] else "there was never a signal"
+            return f"{step} steps made no update: {cause}. Rewards that are all tied give none"
+
+        # A held-out loss also rises when rows are learned by heart. The training loss then falls.
+        if not is_over or seen.get("loss", 0) <= seen.get("first_loss", 0):
+            return ""
+        before, after, slack = seen["first_loss"], seen["loss"], 3
+        if key := self.key_in(self.state.get("after", {})):
+            before, after, slack = self.state["before"].get(key), self.state["after"][key], 1
+        if sign_of(key or "loss") < 0 and before is not None:
+            after = math.inf if after is None else after
+            if after > 1.5 * before + slack:
+                rise = f"the loss rose from {before:.3g} to {after:.3g}"
+                return f"training diverged: {rise}. {advice}"
+        return ""
+
+    def verdict(self) -> str:
+        """Before, best and last, and whether the change is more than the choice of prompts."""
+        state = self.state
+        before, last = state.get("before", {}), state.get("after", {})
+        key = self.key_in(last)
+        if None in (before.get(key), last.get(key)):
+            return "nothing held out was scored, so there is no verdict on what the model learned."
+        best = max(self.score(before), state.get("best_reward", self.score(last)))
+        figures = f"before {before[key]:.3f}, best {sign_of(key) * best:.3f}, last {last[key]:.3f}"
+
+        # Both evaluations had the same prompts, so the noise is that of each prompt's change.
+        pairs = zip(self.seen.get("before", []), self.seen.get("after", []), strict=False)
+        changes = [after - before for before, after in pairs]
+        gain = self.score(last) - self.score(before)
+        direction = "better" if gain > 0 else "worse"
+        if len(changes) < FEWEST_PROMPTS or not math.isfinite(sum(changes)):
+            outcome = f"It looks {direction}, but there are too few scores to tell that from noise"
+        else:
+            students_t = 2 + 3 / (len(changes) - 1)  # near enough, for 95%
+            noise = students_t * statistics.stdev(changes) / math.sqrt(len(changes))
+            outcome = f"The change is within noise (±{noise:.3f})"
+            if abs(gain) > noise:
+                outcome = f"The model got {direction}, beyond noise (±{noise:.3f})"
+        return f"held-out {key}: {figures}. {outcome if gain else 'Nothing changed'}."
+
+    def best(self) -> str:
+        """Where the best weights are, as a sentence to follow another."""
+        state = self.state
+        if "best_step" not in state:
+            return ""
+        folder = self.cfg.folder / "best"
+        place = f" The best weights, of step {state['best_step']}, are in {folder}"
+        if self.score(state.get("before", {})) >= state["best_reward"]:
+            return f"{place}: no evaluation beat the starting model."
+        if state["best_step"] == state["step"]:
+            return f"{place}. That was the last step, so more steps or epochs may do better."
+        return f"{place}; weights=best reads them."

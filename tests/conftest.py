@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 
 # The tests run side by side, and so do the processes that they start.
@@ -10,6 +11,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from helpers import SMOL, randomise  # noqa: E402
 
+from plainloop.inputs import sft_examples, splits  # noqa: E402
 from plainloop.models import hub  # noqa: E402
 from plainloop.plumbing.messages import UserError  # noqa: E402
 
@@ -62,6 +64,14 @@ def private_cache(tmp_path_factory):
 def seeded():
     """No test's random tensors depend on which tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    """A task has thousands of rows, and encoding them would take longer than a small run does."""
+    read = splits.Data.read
+    monkeypatch.setattr(splits.Data, "read", lambda *args: itertools.islice(read(*args), 60))
+    monkeypatch.setattr(sft_examples, "DEMONSTRATIONS", 200)
 
 
 def downloaded(name):

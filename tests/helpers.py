@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from forks import TORCHRUN, forked
 
 from plainloop import common
 from plainloop.inputs import file_formats
@@ -103,13 +104,16 @@ def read_rows(*args, **options):
     return list(file_formats.read_rows(*args, **options))
 
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-FORKING_TORCHRUN = [sys.executable, str(ROOT / "tests/forking_torchrun.py")]
-
-
-def command(script, out_dir, *overrides, ranks=0, torchrun=TORCHRUN):
-    start = [*torchrun, "--standalone", f"--nproc_per_node={ranks}"] if ranks else [sys.executable]
+def command(script, out_dir, *overrides, ranks=0):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    start = [sys.executable, *torchrun] if ranks else [sys.executable]
     return [*start, str(ROOT / f"{script}.py"), *arguments(script, out_dir, *overrides)]
+
+
+def run_on(ranks, script, out_dir, *overrides, code=0):
+    """`run`, under a torchrun whose ranks are forked."""
+    job = command(script, out_dir, *overrides)[1:]
+    return forked([*TORCHRUN, "--standalone", f"--nproc_per_node={ranks}", *job], code=code)
 
 
 def finish(words, code=0, **options):

@@ -15,7 +15,7 @@ import grpo
 import plainloop
 import sft
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.health import Health
+from plainloop.plumbing.metrics import Health
 
 RATES = {"sft": (2e-5, 2e-4), "grpo": (1e-6, 2e-5)}
 RATES |= dict.fromkeys(["lm_dpo", "kto"], (1e-6, 1e-5))
@@ -89,6 +89,7 @@ def test_a_run_from_before_the_job_defaults_keeps_its_values(checkpoint, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.usefixtures("few_rows")
 def test_best_holds_the_best_evaluations_weights(script, tmp_path, monkeypatch):
     scores = {0: 1.0, 2: 3.0, 4: 2.0}
     monkeypatch.setattr(Health, "score", lambda self, _: scores[self.state["step"]])

@@ -49,6 +49,7 @@ def test_every_script_keeps_its_tensors_on_the_device(script, kind, data, tmp_pa
         ("flow_grpo", "updates_per_rollout=2"),
     ],
 )
+@pytest.mark.usefixtures("few_rows")
 def test_options_in_bfloat16(script, words, tmp_path):
     words = [*words.split(), "dtype=bfloat16", "lora_rank=2"]
     assert on_device("cuda", script, tmp_path, *words)[0] > 0

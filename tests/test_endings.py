@@ -12,8 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from helpers import (
-    FORKING_TORCHRUN,
-    ROOT,
     arguments,
     command,
     finish,
@@ -21,6 +19,7 @@ from helpers import (
     outcome,
     refusal,
     run,
+    run_on,
 )
 from test_rewards import reward_key
 
@@ -54,6 +53,7 @@ def saved_steps(folder):
     [(s, n) for s in ("grpo", "flow_dpo", "flow_grpo", "reinforce") for n in (2, 3)]
     + [("lm_dpo", 2)],
 )
+@pytest.mark.usefixtures("few_rows")
 def test_a_rewards_error_loses_no_step(script, step, tmp_path):
     words = [reward_key(tmp_path, FAILS_ONCE.replace("STEP", str(step))), "save_every=0"]
     run(script, tmp_path / "whole", *words)
@@ -224,8 +224,7 @@ def test_an_async_judge_and_group_scores_are_the_same_on_one_rank_and_two(tmp_pa
         words = [reward_key(tmp_path, source, "judge", "place"), "score_by_group=true"]
         words += ["prompts_per_step=3", "eval_every=0"]
         run("grpo", tmp_path / "one", *words)
-        job = command("grpo", tmp_path / "two", *words, ranks=2, torchrun=FORKING_TORCHRUN)
-        finish(job, cwd=ROOT)
+        run_on(2, "grpo", tmp_path / "two", *words)
         server.shutdown()
     for name in ("one", "two"):
         assert logged(tmp_path / name, "reward/judge") == [1, 1, 1, 1]

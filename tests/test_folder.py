@@ -93,6 +93,7 @@ def test_a_run_that_was_copied_without_its_hidden_files_goes_on(tmp_path):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.usefixtures("few_rows")
 def test_export_gives_the_newest_weights_if_final_was_cut_off(script, tmp_path, monkeypatch):
     run(script, tmp_path / "whole", "steps=7")
     run(script, tmp_path / "run")
@@ -185,6 +186,7 @@ def test_help_works_for_a_key_with_no_comment(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.usefixtures("few_rows")
 def test_eval_keeps_every_sample_and_sample_answers_every_row(script, tmp_path):
     rows = [{"prompt": f"a beep then a hum {i}", "answer": i} for i in range(19)]
     held_out = f"eval_data={write_rows(tmp_path / 'rows.jsonl', rows)}"

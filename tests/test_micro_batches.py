@@ -23,6 +23,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("script", "words"), CASES, ids=lambda text: text[-12:])
+@pytest.mark.usefixtures("few_rows")
 def test_micro_batches_do_not_change_the_gradient(script, words, tmp_path, monkeypatch):
     rollouts = reinforce.rollouts
 

@@ -8,20 +8,19 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 
 import pytest
+from forks import TORCHRUN, forked
 from helpers import (
-    FORKING_TORCHRUN,
     ROOT,
     SCRIPTS,
     command,
-    finish,
     lines,
     logged,
     outcome,
     run,
+    run_on,
     write_rows,
 )
 from test_grpo import half_tied
@@ -55,8 +54,7 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
     words = [rows(tmp_path, 5), "show_every=1"]
     run(script, tmp_path / "alone", *words)
     monkeypatch.setenv("PLAINLOOP_CACHE", str(tmp_path / "cache"))
-    job = command(script, tmp_path / "ranks", *words, ranks=ranks, torchrun=FORKING_TORCHRUN)
-    done = finish(job)
+    done = run_on(ranks, script, tmp_path / "ranks", *words)
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
     assert done.stderr.count("warm start (once)") == 1
 
@@ -64,7 +62,7 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
 def test_dynamic_sampling_and_minibatches_ignore_the_number_of_ranks(tmp_path):
     words = [*half_tied(tmp_path), "dynamic_sampling=true", "minibatches=3", "loss=cispo"]
     run("grpo", tmp_path / "alone", *words)
-    finish(command("grpo", tmp_path / "ranks", *words, ranks=3, torchrun=FORKING_TORCHRUN))
+    run_on(3, "grpo", tmp_path / "ranks", *words)
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
 
 
@@ -80,15 +78,10 @@ def test_two_nodes_save_a_run_that_three_ranks_or_one_resume(script, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [*FORKING_TORCHRUN, "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    launcher = [*TORCHRUN, "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
     job = command(script, tmp_path / "run", *words, "steps=2")[1:]
-    nodes = [subprocess.Popen([*launcher, f"--node_rank={n}", *job]) for n in range(2)]
-    try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
-    finish(command(script, tmp_path / "run", *words, "steps=3", ranks=3, torchrun=FORKING_TORCHRUN))
+    forked(*([*launcher, f"--node_rank={n}", *job] for n in range(2)))
+    run_on(3, script, tmp_path / "run", *words, "steps=3")
     run(script, tmp_path / "run", *words)
     assert_same_run(tmp_path / "run", tmp_path / "alone")
 
@@ -100,8 +93,7 @@ def test_an_error_on_one_rank_ends_all_and_names_the_row(script, tmp_path):
         f"rewards={{{ROOT}/tests/rewards.py:fails_on_three: 1}}",
         "eval_every=0",
     ]
-    job = command(script, tmp_path / "run", *words, ranks=2, torchrun=FORKING_TORCHRUN)
-    shown = finish(job, code=1).stderr
+    shown = run_on(2, script, tmp_path / "run", *words, code=1).stderr
     assert shown.count("rows.jsonl, line 4: reward/fails_on_three raised ZeroDivisionError") == 1
     assert (
         f'{script}.py", line' not in shown
@@ -118,10 +110,7 @@ def test_sigkill_at_any_write_ends_in_the_same_bytes(script, tmp_path):
     words += ["optimizer=soap"] * (script == "grpo")
     run(script, tmp_path / "whole", *words, "steps=2")
     run(script, tmp_path / "whole", *words)
-    finish(
-        [sys.executable, ROOT / "tests/killer.py", script, tmp_path, *words],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-    )
+    forked([ROOT / "tests/killer.py", script, tmp_path, *words])
     folders = list(tmp_path.glob("run*"))
     assert len(folders) > 10
     for folder in folders:

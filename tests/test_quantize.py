@@ -15,7 +15,11 @@ from helpers import (
     refusal,
     write_rows,
 )
+from test_families import build
+from test_hub import load
 from test_sft import DIALOGUES, tokens_by_hand
+
+from plainloop.models.lora import lora_layers
 
 pytestmark = pytest.mark.slow
 QLORA = ["quantize=nf4", "lora_rank=4", "device=cpu"]
@@ -85,3 +89,9 @@ def test_what_it_cannot_be_combined_with_is_refused_by_name(word, checkpoint, tm
     words = ["grpo_hf", f"model={checkpoint('llama')}", "quantize=nf4", f"out_dir={tmp_path}"]
     message = refusal(call, "grpo", *words, word)
     assert "quantize=nf4 needs" in message and word.split("=")[0] in message
+
+
+def test_a_quantised_vision_tower_gets_no_adapter(checkpoint, tmp_path):
+    folder = build("gemma3", checkpoint, tmp_path)
+    adapted = [lora_layers(load(folder, lora_rank=2, quantize=kind)) for kind in ("nf4", "none")]
+    assert list(adapted[0]) == list(adapted[1]) and len(adapted[0]) == 2 * 7

@@ -295,3 +295,11 @@ def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
         for word in command("grpo", tmp_path / "run", ranks=1)
     ]
     assert "gloo" not in finish(job).stdout.split("threads:")[1]
+
+
+@pytest.mark.parametrize(
+    ("script", "origin"), [("sft", "it was trained on"), ("grpo", "the model made")]
+)
+def test_a_shown_example_says_whose_text_it_is(script, origin, data, tmp_path, capsys):
+    run(script, tmp_path / "run", data, "show_every=2")
+    assert f"step 2, an example of what {origin}:" in capsys.readouterr().out

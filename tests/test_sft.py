@@ -5,19 +5,17 @@ import json
 import pytest
 import torch
 from helpers import (
-    FORKING_TORCHRUN,
     arguments,
     assert_same_gradient,
     call,
-    finish,
     gradients,
     lines,
     logged,
     outcome,
     run,
+    run_on,
     write_rows,
 )
-from helpers import command as command_line
 from safetensors.torch import load_file
 
 import sft
@@ -166,7 +164,7 @@ def test_loss_and_lora_gradient_are_trls(rows, checkpoint, tmp_path, monkeypatch
     assert logged(tmp_path / "alone", "loss") == pytest.approx([loss], rel=1e-5)
 
     if rows is DIALOGUES:
-        finish(command_line("sft", tmp_path / "ranks", *words, ranks=3, torchrun=FORKING_TORCHRUN))
+        run_on(3, "sft", tmp_path / "ranks", *words)
         # After one step, Adam's running mean is a tenth of the gradient.
         saved = load_file(next((tmp_path / "ranks/checkpoints").glob("*.safetensors")))
         summed = {name: 10 * saved[f"optimizer/{i}/exp_avg"] for i, name in enumerate(alone)}

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import FORKING_TORCHRUN, ROOT, arguments, finish, logged, refusal, run, write_rows
+from forks import TORCHRUN, forked
+from helpers import ROOT, arguments, logged, refusal, run, write_rows
 from safetensors.torch import load_file
 from test_endings import FAILS_ONCE
 from test_rewards import reward_key
@@ -39,8 +40,8 @@ torch.distributed.destroy_process_group()
 
 def launch(tmp_path, ranks, jobs):
     (tmp_path / "driver.py").write_text(DRIVER.format(root=str(ROOT), jobs=jobs))
-    torchrun = [*FORKING_TORCHRUN, "--standalone"]
-    return finish([*torchrun, f"--nproc_per_node={ranks}", tmp_path / "driver.py"]).stdout
+    torchrun = [*TORCHRUN, "--standalone"]
+    return forked([*torchrun, f"--nproc_per_node={ranks}", tmp_path / "driver.py"]).stdout
 
 
 def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, tmp_path):

@@ -245,6 +245,16 @@ def test_links_in_the_docs_lead_somewhere():
             assert (page.parent / target).exists(), (page, target)
 
 
+def test_the_first_script_to_read_reaches_at_most_35_modules():
+    reached = ["sft"]
+    for module in reached:  # the list grows as we go
+        for name in imported((ROOT / f"{module.replace('.', '/')}.py").read_text()):
+            for file in (name, name.rpartition(".")[0]):
+                if (ROOT / f"{file.replace('.', '/')}.py").is_file() and file not in reached:
+                    reached.append(file)
+    assert "plumbing.storage" in reached and len(reached[1:]) <= 35
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_loop_comes_early(script):
     assert inspect.getsourcelines(importlib.import_module(script).train)[1] <= 280
