@@ -92,10 +92,14 @@ class Config(loading.TuningKeys, loading.LMConfig):
 
     def starting_weights(self) -> dict[str, Any]:
         """A run is held to its teacher's weights too."""
-        with loading.another_model(self, self.teacher, "teacher") as teacher:
-            theirs = teacher.starting_weights()
         names = {"model": "teacher", "adapter": "teacher's adapter"}
-        return super().starting_weights() | {names[key]: theirs[key] for key in theirs}
+        if self.mode in ("train", "eval"):
+            with loading.another_model(self, self.teacher, "teacher") as teacher:
+                theirs = {names[key]: base for key, base in teacher.starting_weights().items()}
+        else:  # nothing reads it, so it may be gone
+            recorded = self.run_folder.record().get("bases", {})
+            theirs = {key: recorded[key] for key in names.values() if key in recorded}
+        return super().starting_weights() | theirs
 
 
 # --------------------------------------------------------------------------------------------------

@@ -21,6 +21,7 @@ from plainloop.inputs.splits import Data
 from plainloop.models.audio import loading, sampler
 from plainloop.models.audio.average import Average
 from plainloop.plumbing import storage
+from plainloop.plumbing.folder import is_captioned
 from plainloop.plumbing.messages import progress, warn
 from plainloop.plumbing.metrics import Record, averages, standard_errors
 from plainloop.plumbing.plugins import load_task
@@ -90,7 +91,7 @@ class Clips:
         self.task = load_task(cfg.task, cfg.task_args)
         # `data` may be a folder with train_metadata.jsonl and test_metadata.jsonl.
         files = {"data": cfg.data, "eval_data": cfg.eval_data}
-        if cfg.data and any(Path(cfg.data).glob("t*_metadata.jsonl")):
+        if is_captioned(cfg, cfg.data):
             test = Path(cfg.data, "test_metadata.jsonl")
             files["data"] = f"{cfg.data}/train_metadata.jsonl"
             files["eval_data"] = cfg.eval_data or (str(test) if test.exists() else "")

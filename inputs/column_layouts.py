@@ -7,6 +7,7 @@ silence. For any other layout the user says so:
     answer_column: gold.index
 """
 
+import contextlib
 import json
 import re
 import string
@@ -30,6 +31,11 @@ DIALOGUE_COLUMNS = ("messages", "conversations")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DIALOGUE_COLUMNS)
 ANSWER_COLUMNS = "answer final_answer ground_truth solution target label output".split()
 SYSTEM_COLUMNS = ("system", "system_prompt")
+# For kto.py: a reply, and what was thought of it.
+JUDGED_COLUMNS = ("completion", "response", "output")
+VERDICT_COLUMNS = ("label", "kto_tag")
+GOOD = ("true", "1", "yes", "good")
+BAD = ("false", "0", "no", "bad")
 
 # --------------------------------------------------------------------------------------------------
 # The usual layouts
@@ -103,7 +109,7 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
 def find_answer(row: Row) -> Any:
     if "answer" not in row.used and (truth := verls_answer(row)) is not None:
         return truth  # it wins over any column but the one that answer_column names
-    if row.first(*ANSWER_COLUMNS) == "label":
+    if row.first(*ANSWER_COLUMNS) in ("label", "output"):
         refuse_labelled_replies(row)
     if column := row.take(*ANSWER_COLUMNS):
         return row.text_or_list(column)
@@ -120,13 +126,20 @@ def verls_answer(row: Row) -> Any:
     return judge.get("ground_truth") if is_verls else None
 
 
+def verdict_in(row: Row, column: str) -> str:
+    """A label as GOOD and BAD spell it, whatever a spreadsheet or pandas has made of it."""
+    return str(row.get(column)).strip().lower().removesuffix(".0")
+
+
 def refuse_labelled_replies(row: Row) -> None:
     """KTO's files mark each reply as good or bad. The mark is no answer, nor the reply a model."""
-    is_verdict = str(row.get("label")).lower() in ("true", "false", "0", "1")
-    if is_verdict and row.first("completion", "response") and "answer" not in row.used:
-        raise row.error(
-            "label marks this row's reply as good or bad, and such rows are for kto.py. "
-            "If label is the answer to the prompt, set answer_column=label"
+    label = row.first(*VERDICT_COLUMNS)
+    is_judged = verdict_in(row, label) in GOOD + BAD and row.first(*JUDGED_COLUMNS)
+    if is_judged and row.used.isdisjoint([label, "answer"]):
+        row.faults.append(
+            f"{label} marks this row's reply as good or bad, and such rows are for kto.py. "
+            f"If it is the answer to the prompt, set answer_column={label}. "
+            f"To do without, set ignore_columns=[{label}]"
         )
 
 
@@ -151,6 +164,8 @@ def template_columns(row: Row) -> dict[str, Any]:
 
 # A doubled brace, or {column}. Any other brace is text, so that \boxed{} needs no escaping.
 FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+# A table's cell that may be a list, a mapping, a number or a truth value. 1,234 and 1_0 are text.
+SPELLED_OUT = re.compile(r"\s*(\[.*\]|\{.*\}|-?[\d.]+(e[-+]?\d+)?|true|false)\s*\Z", re.I | re.S)
 LETTERS = string.ascii_uppercase
 
 
@@ -195,10 +210,18 @@ def fill(template: str, row: Row, key: str = "prompt_template") -> str:
         is_quoted = len(re.findall(r'(?<!\\)"', template[: gap.start()])) % 2 == 1
         if is_quoted:
             return json.dumps(shown(value), ensure_ascii=False)[1:-1]
-        is_spelled_out = row.from_table and parse_literal(value) is not None  # a number or a list
-        return json.dumps(parse_literal(value) if is_spelled_out else value, ensure_ascii=False)
+        return as_json(value, row.from_table)
 
     return FIELD.sub(filling, template)
+
+
+def as_json(value: Any, is_cell: bool) -> str:
+    """A table's cell is text, unless it spells a value that JSON has too."""
+    parsed = parse_literal(value) if is_cell and SPELLED_OUT.match(str(value)) else None
+    if parsed is not None:
+        with contextlib.suppress(TypeError, ValueError):  # such as the set {1, 2}
+            return json.dumps(parsed, ensure_ascii=False, allow_nan=False)
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def shown(value: Any) -> str:
@@ -206,7 +229,7 @@ def shown(value: Any) -> str:
     if isinstance(value, list) and len(value) <= len(LETTERS):
         return "\n".join(f"{LETTERS[i]}. {shown(item)}" for i, item in enumerate(value))
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)
 
 

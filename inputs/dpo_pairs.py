@@ -15,13 +15,18 @@ import numpy as np
 
 from plainloop.inputs.cache import PLACE, Table
 from plainloop.inputs.column_layouts import (
+    BAD,
     DIALOGUE_COLUMNS,
+    GOOD,
+    JUDGED_COLUMNS,
     QUESTION_COLUMNS,
     SYSTEM_COLUMNS,
+    VERDICT_COLUMNS,
     find_prompt,
     prompt_row,
     put_prompt,
     template_columns,
+    verdict_in,
     with_system,
 )
 from plainloop.inputs.conversations import shared_length
@@ -35,9 +40,6 @@ SWIFT = ("rejected_response", "rejected_messages")
 HUMAN = "\n\nHuman:"
 ASSISTANT = "\n\nAssistant:"
 SCORE_COLUMNS = ("scores", "rewards", "score", "reward")
-REPLY_COLUMNS = ("completion", "response", "output")
-GOOD = ("true", "1", "yes", "good")
-BAD = ("false", "0", "no", "bad")
 
 
 def preference_row(row: Row) -> Row:
@@ -57,12 +59,12 @@ def preference_row(row: Row) -> Row:
 
 def labelled_row(row: Row) -> Row:
     """The same, or else give the row its `prompt`, its `completion` and `is_good`."""
-    label = next(filter(row.has, ["label", "kto_tag"]), "")
+    label = next(filter(row.has, VERDICT_COLUMNS), "")
     if not label or is_pair(row) or "answer" in row.used:
         if row.first("completion", "response") and not row.has(*SCORE_COLUMNS, "answer"):
             raise row.error("label is missing: it must say whether the reply is good or bad")
         return preference_row(row)
-    verdict = str(row[label]).strip().lower().removesuffix(".0")
+    verdict = verdict_in(row, label)
     if verdict not in GOOD + BAD:
         raise row.error(
             f"{label} is {row[label]!r:.40}, which is neither good ({', '.join(GOOD)}) "
@@ -70,9 +72,9 @@ def labelled_row(row: Row) -> Row:
         )
     row.used.add(label)
     put_prompt(row, find_prompt(row))
-    if not row.has(*REPLY_COLUMNS):
-        raise row.error(f"there is a {label}, but no {' or '.join(REPLY_COLUMNS)} for it to judge")
-    row.put(completion=text_or_messages(row, row.first(*REPLY_COLUMNS)), is_good=verdict in GOOD)
+    if not row.has(*JUDGED_COLUMNS):
+        raise row.error(f"there is a {label}, but no {' or '.join(JUDGED_COLUMNS)} for it to judge")
+    row.put(completion=text_or_messages(row, row.first(*JUDGED_COLUMNS)), is_good=verdict in GOOD)
     return row
 
 

@@ -53,14 +53,7 @@ def read_rows(
                 f"Name one file, or a pattern such as '{name}/train-*'"
             )
         reader = Reader(path, columns, lines_as, ignored)
-        try:
-            yield from map(reader.checked, reader.values())
-        except (EOFError, zlib.error, OSError, UnicodeError) as error:
-            raise UserError(f"{path} is unreadable or cut short: {first_line(error)}") from None
-        except RecursionError:
-            raise UserError(f"{reader.where()}: {TOO_DEEP}") from None
-        except (ValueError, csv.Error) as error:
-            raise UserError(f"{reader.where()}: {error}") from None
+        yield from reader.rows(reader.values())
 
 
 def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) -> Iterator[Row]:
@@ -73,8 +66,8 @@ def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) 
         config = parts.pop(0) if has_config or len(parts) > 1 else None
         split = ":".join(parts) or ("train" if key == "data" else "test")
         found = datasets.load_dataset(source, config, split=split, **options)
-    for number, values in enumerate(dataset_rows(found), start=1):
-        yield Row(values, f"{name}, row {number}", ignored)
+    reader = Reader(Path(name), (), "", ignored)
+    yield from reader.rows(reader.numbered(dataset_rows(found)))
 
 
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
@@ -168,6 +161,18 @@ class Reader:
     def where(self) -> str:
         return f"{self.path}, {self.unit} {self.number}"
 
+    def rows(self, values: Iterator[Any]) -> Iterator[Row]:
+        try:
+            yield from map(self.checked, values)
+        except (EOFError, zlib.error, OSError, UnicodeError) as error:
+            raise UserError(
+                f"{self.path} is unreadable or cut short: {first_line(error)}"
+            ) from None
+        except RecursionError:
+            raise UserError(f"{self.where()}: {TOO_DEEP}") from None
+        except (ValueError, csv.Error) as error:
+            raise UserError(f"{self.where()}: {error}") from None
+
     def checked(self, value: Any) -> Row:
         if not isinstance(value, dict):
             raise ValueError(f'expected an object such as {{"prompt": "..."}}, not {value!r:.40}')
@@ -184,7 +189,7 @@ class Reader:
             if start.startswith(b"PK\x03\x04"):
                 raise UserError(f"{self.path} is a spreadsheet or a zip archive; save it as CSV")
             if start.startswith(b"PAR1") or self.path.suffix.lower() == ".parquet":
-                yield from self.parquet_rows()
+                yield from self.numbered(self.parquet_rows())
                 return
             raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
             # A bad byte is kept as a surrogate for now, and refused once we know its line.
@@ -199,9 +204,13 @@ class Reader:
                 yield value
 
     def parquet_rows(self) -> Iterator[Any]:
-        self.unit = "row"
         parquet = require("pyarrow.parquet", "parquet", str(self.path))
-        for values in arrow_rows(parquet.ParquetFile(self.path).iter_batches(ARROW_BATCH)):
+        yield from arrow_rows(parquet.ParquetFile(self.path).iter_batches(ARROW_BATCH))
+
+    def numbered(self, rows: Iterator[Any]) -> Iterator[Any]:
+        """For a source that has no lines."""
+        self.unit = "row"
+        for values in rows:
             yield values
             self.number += 1
 

@@ -303,7 +303,8 @@ def another_model(cfg: LMConfig, name: str, key: str) -> Iterator[LMConfig]:
     try:
         yield other
     except UserError as error:
-        raise UserError(f"{key}: {str(error).removeprefix('model: ')}") from None
+        message = str(error).removeprefix("model: ").replace("model=NEW_PATH", f"{key}=NEW_PATH")
+        raise UserError(f"{key}: {message}") from None
 
 
 def load_named(cfg: LMConfig, task: Any, device: torch.device) -> LM:

@@ -217,7 +217,7 @@ class RunFolder:
                         "Move it, or choose another out_dir"
                     )
         data = Path(self.cfg.data).resolve()
-        is_shards = self.cfg.data and not any(data.glob("*_metadata.*"))
+        is_shards = self.cfg.data and not is_captioned(self.cfg, self.cfg.data)
         if is_shards and self.path.resolve().is_relative_to(data):
             raise UserError(f"out_dir: the run's logs would be read as data from {data}")
 
@@ -297,8 +297,21 @@ def fingerprint(name: str | Path) -> str:
         if files := files_named(name):
             source = digest(files).hex()[:16]
         return ":".join([source, *rest])
-    captions = sorted(Path(name).glob("*_metadata.*"))  # of a folder of audio, only these are read
-    return digest(captions or files_named(name)).hex()[:16]
+    return digest(files_named(name)).hex()[:16]
+
+
+def is_captioned(cfg: Any, name: str) -> bool:
+    """Is it a folder of audio, of which a flow script reads only the files of captions?"""
+    return cfg.makes_audio and bool(name) and any(Path(name).glob("t*_metadata.jsonl"))
+
+
+def contents_of(cfg: Any, name: str) -> str:
+    """The fingerprint of a key's files, as run.json has it."""
+    captions = sorted(Path(name).glob("*_metadata.*")) if name else []
+    # Stored runs of any script may have counted only these.
+    if captions and (is_captioned(cfg, name) or not cfg.run_folder.has_job_defaults()):
+        return digest(captions).hex()[:16]
+    return fingerprint(name)
 
 
 def digest(files: Sequence[Path]) -> bytes:
@@ -352,7 +365,7 @@ def keys_of(cfg: Any) -> dict[str, Any]:
     if cfg.data and not cfg.eval_data:
         keys.setdefault("eval_every", cfg.eval_every > 0)  # it decides whether rows are held out
     for key in marked(cfg, "contents"):
-        keys[key] = fingerprint(keys[key])
+        keys[key] = contents_of(cfg, keys[key])
     for key in marked(cfg, "code"):
         if isinstance(keys[key], dict):
             keys[key] = numbered([(without_folder(name), item) for name, item in keys[key].items()])

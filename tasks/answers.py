@@ -99,12 +99,13 @@ NUMBER = re.compile(
       | (?=\.\d) )                          # or nothing, as in .5
     ( \.\d+ )?                              # decimals
     ( e[-+]?\d\d? (?!\d) )?                 # an exponent
-    (?: [ ]?/[ ]? (\d+) )?                  # a denominator
+    (?: [ ]?/[ ]? (\d+ (?:\.\d+)?) )?       # a denominator
     """,
     re.VERBOSE,
 )
 MARKER = re.compile(r"####|<answer>|\banswer(?: is\b:?|\**:)", re.IGNORECASE)
 BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 LONGEST_ANSWER = 1000  # characters
 
 
@@ -170,6 +171,8 @@ def tidy(text: str) -> str:
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]{0,200})\}", r"\1", text)
     text = re.sub(r"\^\{?\\circ\}?|\\[,!$%()]|\\left|\\right|\*\*|\$", "", text)
+    for word, power in SCALES.items():  # 5 million is 5e6, and so is not 5
+        text = re.sub(rf"(?<=\d) +{word}\b", f"e{power}", text)
 
     # \frac{2}{7} and \frac 27 become 2/7. A space keeps the 3 of 3\frac{1}{2} out of the fraction.
     text = re.sub(r"(?<=\d)\\frac", r" \\frac", text)
@@ -186,10 +189,10 @@ def tidy(text: str) -> str:
 def value(match: re.Match[str]) -> Fraction | None:
     """The exact value of a match of NUMBER. None if it is absurdly long or divides by zero."""
     sign, whole, decimals, exponent, below = match.groups("")
-    if len(match[0]) > 200 or int(below or 1) == 0:
+    if len(match[0]) > 200 or Fraction(below or 1) == 0:
         return None
     whole = whole.replace(",", "") or "0"
-    return Fraction(sign + whole + decimals + exponent) / int(below or 1)
+    return Fraction(sign + whole + decimals + exponent) / Fraction(below or 1)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -236,10 +239,14 @@ def boxed_number(said: str) -> Fraction | None:
     return None if is_hedged(said, numbers, numbers[-1], value) else value(number)
 
 
-# What stands just before or just after a number that is only a part of a formula.
-FORMULA_BEFORE = re.compile(r"([\d)] [-+*×÷] |(\^|√|sqrt|\\(times|cdot|div|pm|ln|log))[ {(]?)$")
+# What stands just before or just after a number that is denied, or is only a part of a formula, a
+# time or a ratio.
+OPERATOR = r"\^|√|\\(times|cdot|div|pm|ln|log)"
+FORMULA_BEFORE = re.compile(
+    rf"([\d)] [-+*×÷] |({OPERATOR}|sqrt|frac)[ {{(]?|\}}\{{|[\w)]/|\d:|\b(not|isn't) )$"
+)
 FORMULA_AFTER = re.compile(
-    r" ?[-+*×÷] ?([\d(\\]|[xyz]\b)|[xyz]\b| ?(\^|√|π|\\(sqrt|pi|frac|times|cdot|div|pm|ln|log))"
+    rf" ?[-+*×÷/] ?([\d(\\]|[xyz]\b)|[xyz]\b|:\d| ?({OPERATOR}|π|\\(sqrt|pi|frac))"
 )
 
 
@@ -291,7 +298,7 @@ def is_hedged(
     for rival in rivals:
         start = min(rival.end(), picked.end())
         end = max(rival.start(), picked.start())
-        if end - start < 40 and NEARBY_OR.fullmatch(said[start:end]):
+        if NEARBY_OR.fullmatch(said, start, end):
             return True
     # A bare list, such as "10, 11 and 12", is a hedge too.
     the_rest = picked.re.sub("", said)
@@ -328,6 +335,10 @@ def matches_in_any_form(text: str, gold: Any) -> bool:
         # Words between the values of one answer become commas, which math-verify reads as a set.
         latex = re.sub(r",? *(\\text\{ *(or|and) *\}|\b(or|and)\b)", ",", latex)
         latex = re.sub(r"(?<!\\)\$", "", latex)
+        for word, power in SCALES.items():  # it would drop the word, as it drops a unit
+            latex = re.sub(
+                rf"(\\text\{{ *{word} *\}}|\b{word}\b)", rf"\\times 10^{{{power}}}", latex
+            )
         latex = re.sub(r"^(-?\d\.\d+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex)  # no Euler's e
         return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()])
 

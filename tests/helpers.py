@@ -1,6 +1,5 @@
 """Ways to run the real scripts, small: in this process, or as processes of their own."""
 
-import gc
 import importlib
 import importlib.util
 import json
@@ -84,10 +83,7 @@ def refusal(function, *args):
     """The message of the UserError that the call must raise."""
     with pytest.raises(UserError) as caught:
         function(*args)
-    message = str(caught.value)
-    del caught
-    gc.collect(1)  # the traceback holds the run, and the run holds its folder's lock
-    return message
+    return str(caught.value)
 
 
 def data_of(rows):

@@ -57,6 +57,17 @@ def test_the_student_moves_to_its_teacher_and_a_copy_of_it_is_at_0(tmp_path):
     assert "different teacher" in refusal(call, "distill", tmp_path / "run", "steps=61")
 
 
+def test_only_training_and_evaluation_need_the_teacher(tmp_path):
+    teacher = run("sft", tmp_path / "teacher").folder / "final"
+    run("distill", tmp_path / "run", f"teacher={teacher}", "lora_rank=2")
+    teacher.rename(tmp_path / "moved")
+    for mode in ("sample", "export"):
+        call("distill", tmp_path / "run", f"mode={mode}")
+    assert (tmp_path / "run/export/model.safetensors").exists()
+    assert "add teacher=NEW_PATH" in refusal(call, "distill", tmp_path / "run", "mode=eval")
+    call("distill", tmp_path / "run", "mode=eval", f"teacher={tmp_path}/moved")
+
+
 def test_a_missing_teacher_or_one_with_other_ids_is_refused_by_name(tmp_path):
     assert refusal(run, "distill", tmp_path, "teacher=").startswith("teacher must name")
     assert refusal(run, "distill", tmp_path, "teacher=./gone").startswith("teacher: there is no")

@@ -29,6 +29,8 @@ import grpo
 import lm_dpo
 import plainloop
 import sft
+from plainloop.inputs import column_layouts, file_formats
+from plainloop.inputs.row import Row
 from plainloop.models import hub, loading
 from plainloop.plumbing import launch, plugins
 from plainloop.plumbing.config import load_config
@@ -312,3 +314,45 @@ def test_a_command_whose_data_has_changed_does_not_score_an_untrained_model(tmp_
     assert logged(call("grpo", *words).folder, "step")
     write_rows(tmp_path / "rows.jsonl", rows[:2])
     assert "different data" in refusal(call, "grpo", *words, "mode=eval")
+
+
+@pytest.mark.parametrize("script", ["sft", "grpo"])
+@pytest.mark.parametrize(
+    "row",
+    [{"completion": "b", "label": label} for label in ("bad", "No", 0.0, False)]
+    + [{"output": "b", "kto_tag": False}],
+)
+def test_a_reply_that_is_marked_bad_is_neither_taught_nor_an_answer(script, row, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"} | row])
+    assert "for kto.py" in refusal(run, script, tmp_path / "run", f"data={data}")
+
+
+@pytest.mark.parametrize(
+    ("word", "taught"),
+    [("ignore_columns=[label]", "b"), ("answer_column=label", "no")]
+    + [("completion_template=say {label}", "say no")],
+)
+def test_a_key_settles_what_a_label_is(word, taught, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "response": "b", "label": "no"}])
+    run("sft", tmp_path / "run", f"data={data}", word, "steps=1")
+    assert lines(tmp_path / "run/samples.jsonl")[0]["completion"] == taught
+
+
+def test_a_cell_in_a_json_reply_stays_text_unless_it_spells_a_json_value():
+    values = {"12": 12, "-1.5": -1.5, "True": True, "false": False, "[1, 2]": [1, 2]}
+    values |= {"{'a': None}": {"a": None}}
+    texts = ["1,234", "1_0", "0x10", "007", "...", "{1, 2}", "NaN", "'a'", "1+2j", "1.2.3", ""]
+    for cell, wanted in [*values.items(), *zip(texts, texts, strict=True)]:
+        row = Row({"x": cell}, "here")
+        row.from_table = True
+        reply = column_layouts.fill('{"x": {x}}', row, "completion_template")
+        assert reply == json.dumps({"x": wanted})
+
+
+@pytest.mark.slow
+def test_a_data_sets_rows_have_the_limits_of_a_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(file_formats, "MAX_ROW", 50)
+    (tmp_path / "set").mkdir()
+    write_rows(tmp_path / "set/train.jsonl", [{"text": "a"}, {"text": "a" * 51}])
+    message = refusal(run, "sft", tmp_path / "run", f"data=hub:{tmp_path}/set")
+    assert "row 2: the row" in message and "limit" in message

@@ -16,9 +16,10 @@ from test_released import FIRST, copy_of
 import grpo
 from plainloop.models import sampler
 from plainloop.plumbing import folder as folders
-from plainloop.plumbing import messages, settings
+from plainloop.plumbing import messages, settings, storage
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.launch import launch
+from plainloop.plumbing.messages import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -157,14 +158,17 @@ def test_a_relative_path_with_a_colon_is_made_absolute(tmp_path, monkeypatch):
     assert cfg.model == str(tmp_path / "qwen:7b")
 
 
-def test_shards_count_by_their_contents(tmp_path):
+@pytest.mark.parametrize("first", ["part0", "this_has_metadata"])  # the second is like captions
+def test_shards_count_by_their_contents(first, tmp_path):
     (tmp_path / "rows").mkdir()
-    for n in range(2):
-        write_rows(tmp_path / f"rows/part{n}.jsonl", [{"prompt": f"{n}+{i}="} for i in range(3)])
+    for n, name in enumerate([first, "part1"]):
+        write_rows(tmp_path / f"rows/{name}.jsonl", [{"prompt": f"{n}+{i}="} for i in range(3)])
     run("grpo", tmp_path / "run", f"data={tmp_path}/rows")
     run("grpo", tmp_path / "run", f"data={tmp_path}/rows/*.jsonl")
     write_rows(tmp_path / "rows/part1.jsonl", [{"prompt": "other"}])
     assert "different data" in refusal(run, "grpo", tmp_path / "run", f"data={tmp_path}/rows")
+    run("grpo", tmp_path / "new", f"data={tmp_path}/rows")
+    assert '"other"' in (tmp_path / "new/samples.jsonl").read_text()
     assert "read as data" in refusal(run, "grpo", tmp_path / "rows/run", f"data={tmp_path}/rows")
 
 
@@ -246,3 +250,17 @@ def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):
     )
     call("sft", folder, "mode=sample", f"eval_data={tmp_path}/questions.txt")
     assert asked == [list(b"Spell out 12:")]
+
+
+def test_a_refused_start_leaves_no_lock_while_its_error_is_kept(tmp_path):
+    for path in run("grpo", tmp_path, "steps=1").run_folder.checkpoints().values():
+        path.write_bytes(b"")
+    with pytest.raises(UserError, match="no whole checkpoint") as kept:
+        run("grpo", tmp_path)
+    storage.lock(tmp_path / ".lock", wait=False).close()
+    assert kept.value.__traceback__
+
+
+def test_a_long_first_key_is_not_taken_for_a_file(tmp_path):
+    words = [f"system_prompt={'x' * 300}", f"out_dir={tmp_path}"]
+    assert load_config(grpo.Config, words).system_prompt == "x" * 300

@@ -66,6 +66,7 @@ def test_the_calculator_is_a_bounded_parser():
             True,
             (1, 1, 1),
         ),
+        ("```sh\ntee out < src/a.py\n```", True, (1, 0.4, 0)),
         ("```sh\ncat <<EOF | tee ./src/a.py\nhi\nEOF\n```", True, (1, 1, 0)),
         ("```bash\ncat > b.py <<EOF\necho > src/a.py\nEOF\n```", True, (1, 0.4, 0)),
         (

@@ -72,6 +72,8 @@ class FlowConfig(RunConfig):
     # score one sample_batch in a thread while the next is sampled
     overlap_rewards: Free[bool] = False
 
+    makes_audio = True
+
     @property
     def is_tiny(self) -> bool:
         return self.model in ("flow", "speech")
