@@ -62,7 +62,7 @@ from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError
+from plainloop.plumbing.messages import UserError, warn
 from plainloop.plumbing.metrics import Record, averages, standard_errors
 from plainloop.plumbing.ranks import gather, pick_device, shard
 from plainloop.plumbing.run import Run
@@ -245,6 +245,8 @@ class Setup:
         if cfg.mode in ("train", "eval"):
             with loading.another_model(cfg, cfg.teacher, "teacher") as teacher:
                 theirs = loading.load_tokenizer(teacher, self.task)
+            if teacher.system_prompt not in ("", cfg.system_prompt):
+                warn("the teacher reads the student's prompts, and not its own system_prompt")
             if list(ours.vocabulary) != list(theirs.vocabulary)[: ours.size]:
                 raise UserError(
                     f"teacher: {cfg.teacher} gives its tokens other ids than {cfg.model} does. "

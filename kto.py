@@ -113,7 +113,7 @@ def kto_loss(
 def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, rows: Table) -> None:
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    all_weights = weights_of(rows)  # all 1, unless the rows came from pairs with weights
+    all_weights = weights_of(rows)  # all 1, unless the rows bring their own
 
     for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
         # 1. Draw the step's rows. Every rank draws the same ones.

@@ -17,7 +17,7 @@ from torch import Tensor
 from plainloop.common import batches, rng
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import Data
+from plainloop.inputs.splits import A_FEW, Data
 from plainloop.models.audio import loading, sampler
 from plainloop.models.audio.average import Average
 from plainloop.plumbing import storage
@@ -98,6 +98,8 @@ class Clips:
         self.data = Data(replace(cfg, **files), self.task, caption_row)  # type: ignore[arg-type]
         self.train = self.data.train
         self.held_out = self.data.held_out
+        if cfg.mode == "sample" and not cfg.eval_data:
+            self.held_out = self.held_out[:A_FEW]
         loading.check(cfg, self.task)
         inputs = ["waveforms", "sample_rate", "evaluating"]
         self.rewards = Rewards(cfg, self.task, self.data, inputs)

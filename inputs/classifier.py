@@ -108,7 +108,10 @@ def from_transformers(cfg: Any, source: str, column: int | None) -> Callable[...
         )
     model.eval().to(device)
     tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start
-    context = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+    positions = getattr(model.config, "max_position_embeddings", 512)
+    # RoBERTa counts its positions from one past the id of its padding.
+    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    context = min(tokenizer.model_max_length, positions - (0 if padding is None else padding + 1))
     # A decoder finds a row's last token by the padding. If it knows of none, rows go one by one.
     can_pad = tokenizer.pad_token and tokenizer.pad_token_id == model.config.pad_token_id
 

@@ -11,7 +11,8 @@ import contextlib
 import json
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from plainloop.inputs.row import (
@@ -29,7 +30,8 @@ from plainloop.plumbing.messages import nearest
 
 DIALOGUE_COLUMNS = ("messages", "conversations")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DIALOGUE_COLUMNS)
-ANSWER_COLUMNS = "answer final_answer ground_truth solution target label output".split()
+SURE_ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "target")
+ANSWER_COLUMNS = (*SURE_ANSWERS, "label", "output")
 SYSTEM_COLUMNS = ("system", "system_prompt")
 # For kto.py: a reply, and what was thought of it.
 JUDGED_COLUMNS = ("completion", "response", "output")
@@ -98,6 +100,7 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     system = system_text(row)
     if not system or not prompt:
         return prompt
+    row.was_text |= isinstance(prompt, str)
     messages = as_messages(prompt)
     if messages[0]["role"] != "system":
         messages = [said("system", system), *messages]
@@ -106,11 +109,14 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     return messages
 
 
-def find_answer(row: Row) -> Any:
+def find_answer(row: Row, rivals: Sequence[str] = ()) -> Any:
+    """`rivals` are more columns that would come before a label."""
     if "answer" not in row.used and (truth := verls_answer(row)) is not None:
         return truth  # it wins over any column but the one that answer_column names
     if row.first(*ANSWER_COLUMNS) in ("label", "output"):
         refuse_labelled_replies(row)
+    if row.first(*ANSWER_COLUMNS) == "label" and row.has(*rivals, *SURE_ANSWERS):
+        return None  # that cell is blank. The label beside it is a category, and no stand-in
     if column := row.take(*ANSWER_COLUMNS):
         return row.text_or_list(column)
     if row.first(*DIALOGUE_COLUMNS) and row.take("completion"):
@@ -204,20 +210,21 @@ def fill(template: str, row: Row, key: str = "prompt_template") -> str:
             return gap[0] if is_json and "{{" not in template else gap[0][0]
         value = look_up(row, gap[1], key)
         if not is_json:
-            row.filled[column_name(gap[1])] = shown(value)
+            if key == "prompt_template":
+                row.filled[column_name(gap[1])] = shown(value)
             return shown(value)
         # A cell with a quote or a line break in it must not break the JSON that is being taught.
         is_quoted = len(re.findall(r'(?<!\\)"', template[: gap.start()])) % 2 == 1
         if is_quoted:
             return json.dumps(shown(value), ensure_ascii=False)[1:-1]
-        return as_json(value, row.from_table)
+        return as_json(value, row.from_table or isinstance(value, Decimal))
 
     return FIELD.sub(filling, template)
 
 
 def as_json(value: Any, is_cell: bool) -> str:
     """A table's cell is text, unless it spells a value that JSON has too."""
-    parsed = parse_literal(value) if is_cell and SPELLED_OUT.match(str(value)) else None
+    parsed = parse_literal(str(value)) if is_cell and SPELLED_OUT.match(str(value)) else None
     if parsed is not None:
         with contextlib.suppress(TypeError, ValueError):  # such as the set {1, 2}
             return json.dumps(parsed, ensure_ascii=False, allow_nan=False)
@@ -233,17 +240,29 @@ def shown(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def written_answer(row: Row, answer_column: str) -> tuple[str, str]:
+    """Where a row has its answer, and its text. A gap in the column makes pandas write 1 as 1.0."""
+    path = answer_column or row.first(*ANSWER_COLUMNS)
+    value = look_up(row, path, "answer_column") if path else None
+    return path, shown(value).removesuffix(".0")
+
+
 def answers_are_indices(rows: Iterable[Row], template: str, answer_column: str) -> bool:
     """Does the prompt list options, and is every answer an option's index?
 
     The whole file decides, since a single answer of 2 could as well be the number two.
     """
     mistake = None
+    has_any = False
     for row in rows:
         values = [look_up(row, path, "prompt_template") for path in fields_of(template)]
         counts = [min(len(value), len(LETTERS)) for value in values if isinstance(value, list)]
-        column = answer_column or row.first(*ANSWER_COLUMNS)
-        index = str(look_up(row, column, "answer_column")) if column and counts else ""
+        if not counts:
+            return False
+        column, index = written_answer(row, answer_column)
+        if not index:
+            continue  # a blank cell says nothing about the others
+        has_any = True
         if not re.fullmatch(r"\d\d?", index) or int(index) > counts[-1]:
             return False
         if int(index) == counts[-1]:
@@ -253,25 +272,27 @@ def answers_are_indices(rows: Iterable[Row], template: str, answer_column: str) 
             )
     if mistake:
         raise mistake
-    return True
+    return has_any
 
 
 def apply_keys(cfg: Any, row: Row, as_letter: bool) -> None:
     """Set the row's `prompt`, `completion` and `answer` as those keys say, if they say anything."""
     made: dict[str, Any] = {}  # set last, since a template may name a column that we replace
-    if getattr(cfg, "completion_template", "") and cfg.mode != "sample":
-        made["completion"] = fill(cfg.completion_template, row, "completion_template")
-        row.filled.clear()
     if cfg.prompt_template:
         made["prompt"] = fill(cfg.prompt_template, row)
+    path, index = written_answer(row, cfg.answer_column) if as_letter else ("", "")
+    if index:
+        made["answer"] = LETTERS[int(index)]
+    if getattr(cfg, "completion_template", "") and cfg.mode != "sample":
+        if index:
+            row[column_name(path)] = made["answer"]  # the reply names an option as the prompt does
+        made["completion"] = fill(cfg.completion_template, row, "completion_template")
     # Rows that are only to be answered need not have an answer.
     is_there = row.has(column_name(cfg.answer_column.split(".")[0]))
     if cfg.answer_column and (is_there or cfg.mode != "sample"):
         row.put(answer=look_up(row, cfg.answer_column, "answer_column"))
         if not row.first("answer") and cfg.mode != "sample":
             raise row.error(f"answer_column: {cfg.answer_column} is empty")
-    if as_letter:
-        row.put(answer=LETTERS[int(row[row.take(*ANSWER_COLUMNS)])])
     row.put(**made)
 
 

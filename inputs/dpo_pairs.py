@@ -75,7 +75,7 @@ def labelled_row(row: Row) -> Row:
     if not row.has(*JUDGED_COLUMNS):
         raise row.error(f"there is a {label}, but no {' or '.join(JUDGED_COLUMNS)} for it to judge")
     row.put(completion=text_or_messages(row, row.first(*JUDGED_COLUMNS)), is_good=verdict in GOOD)
-    return row
+    return with_weight(row)
 
 
 def unpaired(rows: Table) -> Table:
@@ -107,7 +107,7 @@ def pair_row(row: Row) -> Row:
             raise row.error(f"{side} is missing")
     chosen = text_or_messages(row, "chosen")
     rejected = text_or_messages(row, "rejected")
-    prompt = find_prompt(row) or text_or_messages(row, "input")
+    prompt = asked = find_prompt(row) or text_or_messages(row, "input")
     # An empty prompt cell is a gap in the data. Only a file with no such column means "look in
     # the replies".
     is_implicit = not prompt and not row.has(*QUESTION_COLUMNS)
@@ -123,6 +123,8 @@ def pair_row(row: Row) -> Row:
         rejected = rejected.removeprefix(prompt)
         if prompt and not prompt.endswith(ASSISTANT):
             row.notes.append("with no prompt column, so the start that both share is the prompt")
+    if row.filled and asked and as_messages(asked)[-1] not in as_messages(prompt):
+        row.faults.append("chosen and rejected bring their own prompt, so set prompt_template=")
     if is_transcript:
         row.take(*SYSTEM_COLUMNS)  # a transcript stays text, and the encoder puts this before it
     else:
@@ -131,6 +133,10 @@ def pair_row(row: Row) -> Row:
 
     row.used.update(("chosen_ids", "rejected_ids"))
     template_columns(row)
+    return with_weight(row)
+
+
+def with_weight(row: Row) -> Row:
     if not row.take("weight"):
         row.put(weight=None)
     else:
@@ -228,7 +234,8 @@ def encode_pair(encoder: Encoder, row: Row) -> None:
     if row["chosen"] == row["rejected"]:
         raise Dropped("chosen equals rejected")
     sampled = [sampled_ids(encoder.tokenizer, row, side) for side in ("chosen", "rejected")]
-    if all(sampled) and row["prompt"]:
+    # A reward model will be asked about text, so it must learn at the token where such text ends.
+    if all(sampled) and row["prompt"] and not encoder.cfg.gives_scores:
         encoder.prompt(row)
         row.replies = sampled
         encoder.cut(row)

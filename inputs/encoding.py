@@ -45,10 +45,16 @@ class Encoder:
         tokenizer = self.tokenizer
         prompt = row["prompt"]
         if isinstance(prompt, list) and self.cfg.chat != "true":
-            first = prompt[0]["content"]
-            if len(prompt) == 1 and tokenizer.header in first and tokenizer.is_formatted(first):
+            text = prompt[-1]["content"]
+            is_formatted = tokenizer.header in text and tokenizer.is_formatted(text)
+            if len(prompt) == 1 and is_formatted:
                 advice = "set prompt_template={prompt.0.content} to use it as it is, or chat=true"
                 row.faults.append(f"the one message is already formatted: {advice}")
+            if row.was_text and (is_formatted or self.cfg.chat == "false"):
+                row.faults.append(
+                    "the prompt is to be read as it is, but its system column would make a chat of "
+                    "it. Name that column in ignore_columns, or set chat=true"
+                )
         # A template's markers count, but no column's. A template of one gap only renames a column.
         if row.filled and isinstance(prompt, str) and prompt not in row.filled.values():
             columns = Row(tokenizer.as_text(row.filled), row.where)

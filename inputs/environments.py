@@ -98,15 +98,19 @@ class Environment:
                 row.put(tools=list(self.tools.values()))
             return prompt_row(row)
 
-        def whole(row: Row) -> str:  # rows with one prompt may still be different problems
-            return json.dumps(row, sort_keys=True, default=str)
+        is_new = self.cfg.run_folder.has_job_defaults()  # a stored run keeps the split that it had
+
+        def problem(row: Row) -> str:
+            """Rows with one prompt are different problems if `reset` can tell them apart."""
+            seen = for_reset(self.example, row) if is_new else row
+            return json.dumps([row["prompt"], seen], sort_keys=True, default=str)
 
         empty_rows: list[Any] = [{}] * self.cfg.eval_size
         blank = SimpleNamespace(rows=lambda split: empty_rows, __file__="the environment")
         signature = inspect.signature(self.example.reset)
-        made_with = [self.encoder.tokenizer.identity, self.tools, signature]
+        made_with = [self.encoder.tokenizer.identity, self.tools, signature, is_new]
         source = task if hasattr(task, "rows") else blank
-        data = Data(self.cfg, source, parse, encode, made_with=made_with, same=whole)
+        data = Data(self.cfg, source, parse, encode, made_with=made_with, same=problem)
 
         default = "" if hasattr(self.example, "get_reward") else "answer"
         self.rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
@@ -153,8 +157,14 @@ class Environment:
             "texts": [episode.last_turn for episode in episodes],
             "completions": [rewards.as_asked(e.row, e.last_turn, e.messages) for e in episodes],
         }
-        scores = rewards.score_text(rows, episodes, step, groups, **lists)
+        scores = rewards.score_text([e.row for e in episodes], episodes, step, groups, **lists)
         return [own | {"turns": e.turns} for own, e in zip(scores, episodes, strict=True)]
+
+
+def for_reset(instance: Any, row: Row) -> dict[str, Any]:
+    """The columns that `reset` asks for, under our names or as the file spells them."""
+    columns = row | {written: row[name] for written, name in row.spelled.items()}
+    return wanted_by(instance.reset, columns)
 
 
 def own_rewards(environments: list[Any]) -> list[Any]:
@@ -217,6 +227,15 @@ def as_call(parsed: Any) -> dict[str, Any]:
     return {"name": "unknown", "arguments": {}, "mistake": mistake}
 
 
+def extended(prompt: str | Messages, text: str) -> str | Messages:
+    if isinstance(prompt, str):
+        return prompt + text
+    messages = copy.deepcopy(prompt)
+    users = [message for message in messages if message["role"] == "user"]
+    (users or messages)[-1]["content"] += text
+    return messages
+
+
 class Episode(Completion):
     """A Completion that grows. Its `text` is the whole exchange, and `last_turn` the answer."""
 
@@ -231,7 +250,7 @@ class Episode(Completion):
         self.tokenizer = encoder.tokenizer
         self.row = row
         self.rng = rng
-        self.opening: Any = copy.deepcopy(encoder.prepared(row))  # plain text, or messages
+        self.opening: Any = encoder.prepared(row)  # plain text, or messages
         self.arguments = encoder.arguments(row)
         self.messages: Messages = []  # all that follows the opening
         self.calls: list[dict[str, Any]] = []  # those of the latest turn
@@ -259,17 +278,14 @@ class Episode(Completion):
             raise self.row.error(str(error)) from None
 
     def reset(self) -> Any:
-        columns = self.row | {written: self.row[name] for written, name in self.row.spelled.items()}
-        return self.instance.reset(**copy.deepcopy(wanted_by(self.instance.reset, columns)))
+        return self.instance.reset(**copy.deepcopy(for_reset(self.instance, self.row)))
 
     def begin(self, result: Any) -> None:
         """Make the prompt. What `reset` returned goes at the end of its last user message."""
-        observation = self.tokenizer.as_text(self.checked("reset", result) or "")
-        if isinstance(self.opening, str):
-            self.opening += observation
-        else:
-            users = [message for message in self.opening if message["role"] == "user"]
-            (users or self.opening)[-1]["content"] += observation
+        observation = self.checked("reset", result) or ""
+        self.opening = extended(self.opening, self.tokenizer.as_text(observation))
+        self.row = copy.copy(self.row)  # the rewards must read the prompt that the model did
+        self.row["prompt"] = extended(self.row["prompt"], observation)
         self.rendered(self.opening)  # so that a template's error names the row
         self.prompt = self.tokenizer.prompt_ids(self.opening, self.arguments)
         if self.room() < 1:

@@ -28,6 +28,7 @@ SMALL = 32 << 20  # bytes, below which that is not asked
 TOO_LONG = f"the row, as it is written, is longer than the limit of {MAX_ROW:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 ARROW_BATCH = 256  # rows
+SPLIT_NAMES = "train training test testing validation valid val dev eval evaluation holdout".split()
 CHAT_FIELDS = {"role", "from", "function", "parameters", "arguments"}
 
 
@@ -101,8 +102,7 @@ def as_saved(value: Any, kind: Any, is_chat: bool = False) -> Any:
 def kind_of_shard(path: Path, folder: str | Path) -> tuple[str, set[str]]:
     """Its format, and the splits that its name mentions."""
     name = str(path.relative_to(folder)).lower().removesuffix(".gz")
-    splits = set("train test validation valid val dev eval".split())
-    return Path(name).suffix, splits.intersection(re.findall("[a-z]+", name))
+    return Path(name).suffix, set(re.findall("[a-z]+", name)).intersection(SPLIT_NAMES)
 
 
 def size_of(value: Any, depth: int = 0) -> int:
@@ -242,7 +242,7 @@ class Reader:
         while line := file.readline(MAX_ROW + 1):
             if len(line) > MAX_ROW:
                 raise ValueError(TOO_LONG)
-            yield line
+            yield line.removeprefix("\ufeff")  # where two files were joined
 
     def line_rows(self, file: IO[str]) -> Iterator[Any]:
         for line in self.lines(file):

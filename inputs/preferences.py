@@ -26,8 +26,8 @@ from plainloop.inputs.splits import Data, prompt_key
 from plainloop.models.decoder import LM
 from plainloop.models.sampler import Completion
 from plainloop.plumbing import storage
-from plainloop.plumbing.folder import SCRIPT
-from plainloop.plumbing.messages import UserError, progress, say
+from plainloop.plumbing.folder import SCRIPT, UNKNOWN, code_of
+from plainloop.plumbing.messages import UserError, progress, say, warn
 from plainloop.plumbing.metrics import Record, averages, pass_at_k, standard_errors
 from plainloop.plumbing.ranks import gather, rank, shard
 from plainloop.plumbing.settings import Count, NonNegative, Sampling, Shaping, Share
@@ -110,7 +110,9 @@ class Preferences:
         if self.rewards.parts:
             self.prompts = [group[0] for group in by_prompt(data.held_out) if not group[0].replies]
 
-        edited = set(cfg.run_folder.changed_code()) - {SCRIPT}
+        # A function with no source always counts as changed, which proves nothing.
+        unknown = {name for name, code in code_of(cfg).items() if code.startswith(UNKNOWN)}
+        edited = set(cfg.run_folder.changed_code()) - unknown - {SCRIPT}
         if edited and cfg.mode == "train" and (cfg.folder / PAIR_FILES["training"]).exists():
             raise UserError(
                 f"{min(edited)} has changed, but the pairs in {cfg.out_dir} were made by the old "
@@ -138,9 +140,10 @@ class Preferences:
         if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
             return rows[:0]
         if rows and not rows[0].replies:
+            most = cfg.max_dropped if "responses" in rows[0] else 1  # a sample is no row of a file
             made = self.kept_or_made(split, rows, model, pick)
             rows = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
-            self.data.count(f"{split} pairs", rows, most=1)
+            self.data.count(f"{split} pairs", rows, most)
             rows = rows.usable()
         if is_training:
             self.encoder.show(rows)
@@ -166,14 +169,19 @@ class Preferences:
         else:
             prompts = list(rows)
             pools = self.sample_pools(cfg, model, prompts, split)
-        pairs = []
-        for row, pool in zip(prompts, pools, strict=True):
-            pairs += pair_up(row, pool, pick)
+        of_each = [pair_up(row, pool, pick) for row, pool in zip(prompts, pools, strict=True)]
+        pairs = [pair for own in of_each for pair in own]
         if not pairs and split == "training":
             raise UserError(
                 "no pairs, so no signal: every prompt's rewards were tied, "
                 "or all on one side of quality_gate"
             )
+        if lost := of_each.count([]):
+            news = f"{lost} of {len(prompts)} {split} prompts lack a better and a worse reply"
+            is_users = "responses" in rows[0] and split == "training"
+            if is_users and lost > cfg.max_dropped * len(prompts):
+                raise UserError(f"{news}. Raise max_dropped, or see kto.py for lone replies")
+            warn(news)
         if pairs and cfg.mode == "train" and rank() == 0:
             storage.write_lines(path, pairs)
         return pairs
@@ -187,7 +195,8 @@ class Preferences:
             encode = self.encoder.tokenizer.encode
             replies = [Completion(encode(text), [], [], text, True) for text in texts]
             scores = self.rewards.score_text(rows, replies)
-        return [{"completion": text} | score for text, score in zip(texts, scores, strict=True)]
+        scored = zip(texts, scores, strict=True)
+        return [{"completion": text} | score for text, score in scored if text.strip()]
 
     def sample_pools(
         self, cfg: Any, model: LM, prompts: list[Row], purpose: str, reference: LM | None = None

@@ -183,7 +183,7 @@ class Rewards:
             values = checked(label, result, rows[span])
             for record, value in zip(records[span], values, strict=True):
                 record[label] = value
-                if weight is not None and value is not None:
+                if weight and value is not None:  # a part of weight 0 is only logged
                     record["reward"] = (record["reward"] or 0.0) + weight * value
         return records
 

@@ -20,11 +20,12 @@ from plainloop.models.tokenizer import Message, Messages, Tokenizer, said
 from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.settings import as_float
 
-# A bracket may just open a prompt, as in "[INST] ...". So in a column that may be plain text, only
-# a list of messages counts as a list. It opens like  [{"role": ...
+# A bracket may just open a prompt, as in "[INST] ...", and a reply may be any JSON. So in a column
+# that may be plain text, only what opens like  [{"role": ...  and names a role counts as messages.
 OPENS_MESSAGES = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
+    r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
 )
+NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)""")
 EMPTY: tuple[Any, ...] = (None, "", [])
 AS_JSON = json.JSONEncoder(default=str, separators=(",", ":"), check_circular=False)
 
@@ -48,6 +49,7 @@ class Row(dict[str, Any]):
 
     dropped = ""  # why it is left out, if it is
     from_table = False  # were the values cells of a CSV or TSV file?
+    was_text = False  # was the prompt a string, before a system column made messages of it?
     thought_tags = Tokenizer.thought_tags  # how the model marks its reasoning
     thinking = False  # does the prompt, as the model reads it, end inside such a thought?
     given: dict[str, Any] = {}  # for mode=sample: the columns as the file has them
@@ -127,8 +129,13 @@ class Row(dict[str, Any]):
     def structured(self, name: str) -> Any:
         """A column that may be plain text or a list of messages."""
         value = self.get(name)
-        is_spelled_out = isinstance(value, str) and OPENS_MESSAGES.match(value)
-        return self.decoded(name) if is_spelled_out else value
+        opening = isinstance(value, str) and OPENS_MESSAGES.match(value)
+        if not opening:
+            return value
+        if not opening[1] and not self.from_table:
+            return value  # only a table needs to spell out a lone message
+        roles = {role.lower() for _, role in NAMES_A_ROLE.findall(str(value))}
+        return value if roles.isdisjoint([*ROLES, *ROLES.values()]) else self.decoded(name)
 
     def text_or_list(self, name: str) -> Any:
         """An answer. The cell ['Paris', 'City of Light'] is two answers; [0, 1] is an interval.

@@ -61,7 +61,8 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
 
 def example_row(cfg: Any, row: Row) -> Row:
     """Give the row a `prompt` and a `taught_reply`, and the reply's text as `completion`."""
-    if is_pair(row):  # a preference file: teach the better reply
+    is_named = cfg.completion_template or cfg.answer_column
+    if is_pair(row) and not is_named:  # a preference file: teach the better reply
         prompt = untaught(pair_row(row)["prompt"])
         reply = row["chosen"]
     elif not row.first(*layouts.QUESTION_COLUMNS) and row.take("text"):
@@ -114,7 +115,7 @@ def prompt_and_reply(cfg: Any, row: Row) -> tuple[Any, Any]:
     if row.first("prompt"):
         prompt = untaught(prompt)
     column = "" if cfg.answer_column and not cfg.completion_template else row.take(*REPLY_COLUMNS)
-    reply = row.structured(column) if column else layouts.find_answer(row)
+    reply = row.structured(column) if column else layouts.find_answer(row, REPLY_COLUMNS)
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
         if len(reply) > 1 and cfg.mode != "sample":
             row.faults.append(
@@ -126,8 +127,8 @@ def prompt_and_reply(cfg: Any, row: Row) -> tuple[Any, Any]:
         row.put(completion=reply)
         return prompt, text_or_messages(row, "completion")
     if reply is not None:
-        return prompt, reply if isinstance(reply, str) else json.dumps(reply, default=str)
-    if prompt and cfg.mode != "sample" and not row.has("answer", *REPLY_COLUMNS):
+        return prompt, json.dumps(reply) if isinstance(reply, bool) else str(reply)
+    if prompt and cfg.mode != "sample" and not row.has(*layouts.ANSWER_COLUMNS, *REPLY_COLUMNS):
         raise row.error(
             "no reply to teach: the messages need one of the assistant's, or the row a completion, "
             f"response, output or answer. It has {', '.join(list(row)[:20])}; answer_column or "

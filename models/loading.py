@@ -155,9 +155,9 @@ def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
     else:
         config = read_config(base, adapter)
         tokenizer = read_tokenizer(cfg, base, adapter)
-        kept = hub.prompt_keys(adapter or base).items()
-        for key in [key for key, value in kept if getattr(cfg, key, None) == value]:
-            say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
+        for key, value in hub.prompt_keys(adapter or base).items():
+            if getattr(cfg, key, None) == value and cfg.kept_as != "teacher":
+                say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
     if (is_classifier(config) or is_scorer) and not cfg.gives_scores:
         raise UserError(
             f"model: {cfg.model} is a classifier, and writes no text. Name it in rewards"

@@ -146,6 +146,8 @@ def add_lora(
 def adapt(model: nn.Module, names: Sequence[str], rank: int, alpha: float) -> None:
     """Freeze first and adapt second, so that only the new A and B have requires_grad."""
     model.requires_grad_(False)
+    # nn.TransformerEncoderLayer has a short cut that reads its layers' weights, past any adapter.
+    torch.backends.mha.set_fastpath_enabled(False)
     for name in names:
         model.set_submodule(name, LoRA(model.get_submodule(name), rank, alpha))
     for weight in score_weights(model).values():
@@ -153,7 +155,8 @@ def adapt(model: nn.Module, names: Sequence[str], rank: int, alpha: float) -> No
 
 
 def score_weights(model: Any) -> dict[str, Tensor]:
-    return {f"{PREFIX}score.weight": model.score.weight} if hasattr(model, "score") else {}
+    has_one = isinstance(getattr(model, "score", None), nn.Linear)
+    return {f"{PREFIX}score.weight": model.score.weight} if has_one else {}
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:

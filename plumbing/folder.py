@@ -40,7 +40,10 @@ RESULTS = ["final/*", "best/*", "export/*", "base/*"]
 # What lies beside the data in a folder of shards.
 NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|_[^.]*", re.IGNORECASE)
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# What else an attempt with another model, or with or without LoRA, may have left in best/.
+LEFT_OVER = re.compile(r"(config|adapter_config|adapter_model|chat_template|char_tokenizer)\.\w+")
 SCRIPT = "the script"
+UNKNOWN = "?"  # begins the fingerprint of a function that cannot be compared
 # A run that began without these keys read its rows as if they had these values.
 BEFORE_JOB_DEFAULTS: dict[str, Any] = {"max_dropped": 1.0, "ignore_columns": ["context"]}
 
@@ -245,8 +248,10 @@ class RunFolder:
                 with storage.atomic(target / file) as new:
                     shutil.move(scratch / file, new)
             # An earlier result may have been cut into other shards.
-            for old in target.glob("model*.safetensors*"):
-                if WEIGHT_FILE.fullmatch(old.name) and Path(old.name) not in files:
+            for old in target.iterdir():
+                is_left_over = LEFT_OVER.fullmatch(old.name) and not self.has_run()
+                is_ours = is_left_over or WEIGHT_FILE.fullmatch(old.name)
+                if is_ours and Path(old.name) not in files:
                     old.unlink()
         (self / f".written/{name}.json").unlink(missing_ok=True)  # see `has_result`
 
@@ -341,7 +346,7 @@ def function_fingerprint(function: Any) -> str:
             parts += [repr((outside.nonlocals, outside.globals, function.__defaults__))]
             parts += [repr(vars(function.__self__))] if inspect.ismethod(function) else []
     except (OSError, TypeError):
-        return os.urandom(8).hex()
+        return UNKNOWN + os.urandom(8).hex()
     text = re.sub(r" at 0x\w+", "", str(parts))  # where an object lies in memory says nothing
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -205,7 +205,8 @@ class Health:
             return ""
         before, after, slack = seen["first_loss"], seen["loss"], 3
         if key := self.key_in(self.state.get("after", {})):
-            before, after, slack = self.state["before"].get(key), self.state["after"][key], 1
+            before = self.state.get("before", {}).get(key)
+            after, slack = self.state["after"][key], 1
         if sign_of(key or "loss") < 0 and before is not None:
             after = math.inf if after is None else after
             if after > 1.5 * before + slack:

@@ -336,9 +336,8 @@ def matches_in_any_form(text: str, gold: Any) -> bool:
         latex = re.sub(r",? *(\\text\{ *(or|and) *\}|\b(or|and)\b)", ",", latex)
         latex = re.sub(r"(?<!\\)\$", "", latex)
         for word, power in SCALES.items():  # it would drop the word, as it drops a unit
-            latex = re.sub(
-                rf"(\\text\{{ *{word} *\}}|\b{word}\b)", rf"\\times 10^{{{power}}}", latex
-            )
+            in_words = rf"\\text\{{ *{word} *\}}|\b{word}\b"
+            latex = re.sub(in_words, rf"\\times 10^{{{power}}}", latex)
         latex = re.sub(r"^(-?\d\.\d+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex)  # no Euler's e
         return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()])
 

@@ -5,6 +5,8 @@ import json
 import re
 import shutil
 import sys
+from datetime import date
+from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
@@ -29,10 +31,12 @@ import grpo
 import lm_dpo
 import plainloop
 import sft
-from plainloop.inputs import column_layouts, file_formats
+from plainloop.inputs import classifier, column_layouts, file_formats
+from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
+from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import hub, loading
-from plainloop.plumbing import launch, plugins
+from plainloop.plumbing import launch, plugins, storage
 from plainloop.plumbing.config import load_config
 from plainloop.tasks import answers
 
@@ -356,3 +360,214 @@ def test_a_data_sets_rows_have_the_limits_of_a_files(tmp_path, monkeypatch):
     write_rows(tmp_path / "set/train.jsonl", [{"text": "a"}, {"text": "a" * 51}])
     message = refusal(run, "sft", tmp_path / "run", f"data=hub:{tmp_path}/set")
     assert "row 2: the row" in message and "limit" in message
+
+
+def saved(path, text):
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def taught(tmp_path, rows, *words):
+    """The replies that sft.py would be taught, from rows or from a CSV's text."""
+    if isinstance(rows, str):
+        rows = saved(tmp_path / "rows.csv", rows)
+    elif isinstance(rows, list):
+        rows = write_rows(tmp_path / "rows.jsonl", rows)
+    words = arguments("sft", tmp_path / "run", f"data={rows}", "eval_every=0", *words)
+    data = load_examples(Encoder(load_config(sft.Config, words)))
+    return [row["completion"] for row in data.train]
+
+
+def test_a_label_does_not_stand_in_for_a_blank_reply_or_answer(tmp_path):
+    assert taught(tmp_path, "prompt,response,label\nq1,a,sales\nq2,,billing\n") == ["a"]
+    data = saved(tmp_path / "sums.csv", "question,answer,label\nq1,1,easy\nq2,,hard\n")
+    words = [f"data={data}", "rewards={answer: 1}"]
+    assert "line 3: the answer is empty" in refusal(run, "grpo", tmp_path / "run", *words)
+
+
+@pytest.mark.parametrize("column", ["answer", "label"])
+def test_indices_become_letters_as_floats_beside_a_gap_and_in_a_template(column, tmp_path):
+    rows = [{"question": f"q{i}", "choices": ["x", "y"], column: i} for i in (0.0, None, 1.0)]
+    shown = "prompt_template={question} {choices}"
+    assert taught(tmp_path, rows, shown) == ["A", "B"]
+    reply = f"completion_template=It is {{{column}}}."
+    assert taught(tmp_path, rows[::2], shown, reply) == ["It is A.", "It is B."]
+
+
+def test_a_template_on_pairs_is_followed_or_refused(tmp_path):
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    assert taught(tmp_path, [pair], "completion_template={chosen}!") == ["a!"]
+    whole = {side: [said("user", "q"), said("assistant", side)] for side in ("chosen", "rejected")}
+    assert taught(tmp_path, [pair | whole], "prompt_template={prompt}") == ["chosen"]
+    message = refusal(taught, tmp_path, [pair | whole], "prompt_template=About {prompt}")
+    assert "bring their own prompt" in message
+
+
+def test_a_system_column_does_not_undo_chat_false(tmp_path):
+    rows = [{"prompt": "q", "completion": "a", "system": "s"}]
+    assert "system column" in refusal(taught, tmp_path, rows, "chat=false")
+    assert taught(tmp_path, rows, "chat=false", "ignore_columns=[system]") == ["a"]
+
+
+def test_joined_tables_one_message_in_a_cell_and_json_that_is_no_chat(tmp_path):
+    assert taught(tmp_path, '\ufeff"prompt",output\nq,a\n' * 2) == ["a", "a"]
+    assert taught(tmp_path, "prompt,output\nq,\"{'from': 'gpt', 'value': 'a'}\"\n") == ["a"]
+    replies = ['[{"from": "NYC", "to": "LAX"}]', '{"role": "user", "content": "x"}']
+    assert taught(tmp_path, [{"prompt": "q", "output": reply} for reply in replies]) == replies
+
+
+@pytest.mark.slow
+def test_parquets_decimals_and_dates_are_taught_as_they_read(tmp_path):
+    import pandas
+
+    path = tmp_path / "rows.parquet"
+    columns = {"prompt": ["q"], "answer": [Decimal("18.50")], "day": [date(2020, 1, 2)]}
+    pandas.DataFrame(columns).to_parquet(path)
+    assert taught(tmp_path, path) == ["18.50"]
+    assert taught(tmp_path, path, "answer_column=day") == ["2020-01-02"]
+    template = 'completion_template={"sum": {answer}, "day": {day}}'
+    assert taught(tmp_path, path, template) == ['{"sum": 18.5, "day": "2020-01-02"}']
+
+
+def test_a_folders_testing_file_is_not_trained_on(tmp_path):
+    (tmp_path / "set").mkdir()
+    for name in ("training", "testing"):
+        write_rows(tmp_path / f"set/{name}.jsonl", [{"prompt": name}])
+    assert "shards of one set" in refusal(read_rows, tmp_path / "set")
+
+
+def test_scored_replies_that_make_no_pair_count_as_dropped(tmp_path, capsys):
+    rows = [{"prompt": f"q{i}", "response": "a", "score": 1} for i in range(5)]
+    rows += [{"prompt": "q0", "response": text, "score": -n} for n, text in enumerate(["b", ""])]
+    words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "eval_every=0", "pairing=plain"]
+    words += ["weighting=none"]
+    assert "4 of 5 training prompts" in refusal(run, "lm_dpo", tmp_path / "run", *words)
+    run("lm_dpo", tmp_path / "run", *words, "max_dropped=1")
+    assert "warning: 4 of 5" in capsys.readouterr().err
+    assert [pair["rejected"] for pair in lines(tmp_path / "run/pairs.jsonl")] == ["b"]
+
+
+def test_a_part_of_weight_0_does_not_score_an_unscored_sample(tmp_path):
+    source = "def f(texts): return [None, -1, -2, -3] * 2\ndef g(texts): return [5] * 8"
+    file = saved(tmp_path / "r.py", source)
+    words = [f"rewards={{{file}:f: 1, {file}:g: 0}}", "steps=1", "eval_every=0"]
+    run("grpo", tmp_path / "run", *words)
+    assert [one["reward"] for one in lines(tmp_path / "run/samples.jsonl")][:2] == [None, -1]
+
+
+def test_rewards_read_what_reset_added_to_the_prompt(tmp_path):
+    source = """
+        class Game:
+            def reset(self): return "2+2"
+            def step(self, text): return None
+        def f(prompts, rows):
+            assert prompts == [row["prompt"] for row in rows] == ["Solve 2+2"] * 8
+            return list(range(8))
+    """
+    words = [reward_key(tmp_path, source), f"environment={tmp_path}/r.py:Game", "eval_every=0"]
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Solve "}])
+    run("grpo", tmp_path / "run", *words, f"data={data}", "steps=2")
+    assert logged(tmp_path / "run", "reward") == [3.5, 3.5]
+
+
+def test_a_column_that_reset_cannot_see_does_not_part_a_prompts_rows(tmp_path):
+    source = """
+        class Game:
+            def reset(self): pass
+            def step(self, text): pass
+    """
+    write(tmp_path, {"game.py": source})
+    rows = [{"prompt": f"q{i // 3}", "id": i} for i in range(60)]
+    words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "eval_size=6"]
+    words = arguments("grpo", tmp_path / "run", *words, f"environment={tmp_path}/game.py:Game")
+    data = grpo.Setup(load_config(grpo.Config, words)).data
+    trained = {row["prompt"] for row in data.train}
+    assert len(data.held_out) == 6 and trained.isdisjoint(row["prompt"] for row in data.held_out)
+
+
+def test_kto_reads_a_weight_unless_it_is_told_to_ignore_it(tmp_path):
+    def first_norm(name, weights, *words):
+        text = f"prompt,completion,label,weight\nq,a,1,{weights[0]}\nr,b,0,{weights[1]}\n"
+        data = saved(tmp_path / f"{name}.csv", text)
+        run("kto", tmp_path / name, f"data={data}", "eval_every=0", "steps=1", *words)
+        return logged(tmp_path / name, "grad_norm")[0]
+
+    equal = first_norm("equal", [2, 2])
+    assert first_norm("ignored", [1, 9], "ignore_columns=[weight]") == equal
+    assert first_norm("unequal", [1, 9]) != pytest.approx(equal, rel=1e-3)
+
+
+def test_gold_with_a_tools_result_in_it_is_refused(tmp_path):
+    rows = [{"prompt": "1+2=", "completion": "<calc>1+2<stop>3<stop>3"}]
+    words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "inject_gold=true"]
+    assert "line 1: inject_gold would teach" in refusal(run, "grpo", tmp_path / "run", *words)
+
+
+@pytest.mark.slow
+def test_a_reward_model_learns_at_the_token_where_it_is_later_read(checkpoint, tmp_path):
+    words = [f"model={checkpoint('llama')}", "task=sums", "warm_steps=null", "pool_size=3"]
+    folder = run("reward_model", tmp_path / "run", *words, "lr=0.01").folder
+    held_out = [one for one in lines(folder / "samples.jsonl") if one["step"] == 4][-2:]
+    call("reward_model", folder, "mode=sample", f"eval_data={folder}/eval_pairs.jsonl")
+    for one, asked in zip(held_out, lines(folder / "answers.jsonl"), strict=True):
+        in_training = [one["chosen_score"], one["rejected_score"]]
+        assert asked["scores"] == pytest.approx(in_training, abs=1e-4) and any(in_training)
+
+
+@pytest.mark.slow
+def test_a_long_text_fits_a_roberta_whose_tokenizer_states_no_length(checkpoint, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "num_labels": 1}
+    config = transformers.RobertaConfig(vocab_size=300, max_position_embeddings=34, **sizes)
+    transformers.RobertaForSequenceClassification(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(checkpoint("llama")).save_pretrained(tmp_path)
+    reward = classifier.as_reward(grpo.Config(), str(tmp_path))
+    short, long = reward([{"prompt": "q" * n} for n in (100, 200)], ["a", "a"])
+    assert short == long
+
+
+def test_a_teachers_own_system_prompt_is_not_said_to_be_kept(tmp_path, capsys):
+    teacher = run("sft", tmp_path / "teacher", "system_prompt=Be a cat").folder / "final"
+    run("distill", tmp_path / "run", f"teacher={teacher}", "steps=1")
+    shown = capsys.readouterr()
+    assert "keeping the" not in shown.out and "not its own system_prompt" in shown.err
+
+
+def test_a_flow_model_may_have_torchs_encoder_layer_a_part_named_score_and_complex_numbers(
+    tmp_path,
+):
+    source = """
+        import torch
+        from torch import nn
+
+        class Flow(nn.Module):
+            latent_shape, sample_rate = (4, 8), 8000
+            def __init__(self):
+                super().__init__()
+                self.score = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+                self.register_buffer("turns", torch.ones(2, dtype=torch.complex64))
+            def encode_text(self, prompts): return None
+            def velocity(self, x, t, condition): return self.score(x)
+            def decode(self, latents): return latents.flatten(1).tanh()
+
+        def build(): return Flow()
+    """
+    write(tmp_path, {"flow.py": source})
+    for rank in (0, 2):
+        words = [f"model={tmp_path}/flow.py", f"lora_rank={rank}", "ema=false"]
+        words += ["rewards={coin_flip: 1}"]
+        folder = run("flow_dpo", tmp_path / str(rank), *words).folder
+        # Sampling takes no gradient, so it must not go past the adapter.
+        assert len(set(logged(folder, "variety", "eval"))) == 3
+        call("flow_dpo", folder, "mode=export")
+        assert "turns" in storage.Saved(folder / "export/model.safetensors")
+
+
+def test_a_captioned_folder_is_only_sampled_a_few_times(tmp_path):
+    (tmp_path / "clips").mkdir()
+    for split in ("train", "test"):
+        rows = [{"caption": f"a beep {split} {i}"} for i in range(6)]
+        write_rows(tmp_path / f"clips/{split}_metadata.jsonl", rows)
+    run("flow_dpo", tmp_path / "run", f"data={tmp_path}/clips", "mode=sample")
+    assert len(list(tmp_path.glob("run/audio/sample-1/*.wav"))) == 4
