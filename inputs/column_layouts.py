@@ -109,15 +109,20 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     return messages
 
 
+def usual_answer(row: Row, rivals: Sequence[str] = ()) -> str:
+    """The column that has the row's answer, or "". `rivals` are more that come before a label."""
+    column = row.first(*ANSWER_COLUMNS)
+    if column == "label" and row.has(*rivals, *SURE_ANSWERS):
+        return ""  # one of those is blank. The label beside it is a category, and no stand-in
+    return column
+
+
 def find_answer(row: Row, rivals: Sequence[str] = ()) -> Any:
-    """`rivals` are more columns that would come before a label."""
     if "answer" not in row.used and (truth := verls_answer(row)) is not None:
         return truth  # it wins over any column but the one that answer_column names
     if row.first(*ANSWER_COLUMNS) in ("label", "output"):
         refuse_labelled_replies(row)
-    if row.first(*ANSWER_COLUMNS) == "label" and row.has(*rivals, *SURE_ANSWERS):
-        return None  # that cell is blank. The label beside it is a category, and no stand-in
-    if column := row.take(*ANSWER_COLUMNS):
+    if column := row.take(usual_answer(row, rivals)):
         return row.text_or_list(column)
     if row.first(*DIALOGUE_COLUMNS) and row.take("completion"):
         reply = row["completion"]
@@ -242,7 +247,7 @@ def shown(value: Any) -> str:
 
 def written_answer(row: Row, answer_column: str) -> tuple[str, str]:
     """Where a row has its answer, and its text. A gap in the column makes pandas write 1 as 1.0."""
-    path = answer_column or row.first(*ANSWER_COLUMNS)
+    path = answer_column or usual_answer(row)
     value = look_up(row, path, "answer_column") if path else None
     return path, shown(value).removesuffix(".0")
 

@@ -140,10 +140,10 @@ class Preferences:
         if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
             return rows[:0]
         if rows and not rows[0].replies:
-            most = cfg.max_dropped if "responses" in rows[0] else 1  # a sample is no row of a file
+            is_from_file = is_training and "responses" in rows[0]
             made = self.kept_or_made(split, rows, model, pick)
             rows = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
-            self.data.count(f"{split} pairs", rows, most)
+            self.data.count(f"{split} pairs", rows, cfg.max_dropped if is_from_file else 1)
             rows = rows.usable()
         if is_training:
             self.encoder.show(rows)
@@ -176,12 +176,14 @@ class Preferences:
                 "no pairs, so no signal: every prompt's rewards were tied, "
                 "or all on one side of quality_gate"
             )
+        alone = sum(len(pool) < 2 for pool in pools)
+        if split == "training" and alone > cfg.max_dropped * len(pools):
+            raise UserError(
+                f"{alone} of {len(pools)} prompts have only one reply, and so no pair. "
+                "Raise max_dropped, or label the replies for kto.py"
+            )
         if lost := of_each.count([]):
-            news = f"{lost} of {len(prompts)} {split} prompts lack a better and a worse reply"
-            is_users = "responses" in rows[0] and split == "training"
-            if is_users and lost > cfg.max_dropped * len(prompts):
-                raise UserError(f"{news}. Raise max_dropped, or see kto.py for lone replies")
-            warn(news)
+            warn(f"{lost} of {len(pools)} {split} prompts gave no pair")
         if pairs and cfg.mode == "train" and rank() == 0:
             storage.write_lines(path, pairs)
         return pairs

@@ -25,7 +25,8 @@ from plainloop.plumbing.settings import as_float
 OPENS_MESSAGES = re.compile(
     r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|tool_calls|reasoning_content)["']"""
 )
-NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)""")
+NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](\w+)["']""")
+MESSAGE_FIELDS = ({"role", "content"}, {"from", "value"})
 EMPTY: tuple[Any, ...] = (None, "", [])
 AS_JSON = json.JSONEncoder(default=str, separators=(",", ":"), check_circular=False)
 
@@ -132,8 +133,10 @@ class Row(dict[str, Any]):
         opening = isinstance(value, str) and OPENS_MESSAGES.match(value)
         if not opening:
             return value
-        if not opening[1] and not self.from_table:
-            return value  # only a table needs to spell out a lone message
+        if not opening[1]:  # only a table needs to spell out a lone message
+            fields = parse_literal(value) if self.from_table else None
+            if not isinstance(fields, dict) or set(fields) not in MESSAGE_FIELDS:
+                return value
         roles = {role.lower() for _, role in NAMES_A_ROLE.findall(str(value))}
         return value if roles.isdisjoint([*ROLES, *ROLES.values()]) else self.decoded(name)
 

@@ -61,8 +61,7 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
 
 def example_row(cfg: Any, row: Row) -> Row:
     """Give the row a `prompt` and a `taught_reply`, and the reply's text as `completion`."""
-    is_named = cfg.completion_template or cfg.answer_column
-    if is_pair(row) and not is_named:  # a preference file: teach the better reply
+    if is_pair(row) and not cfg.completion_template:  # a preference file: teach the better reply
         prompt = untaught(pair_row(row)["prompt"])
         reply = row["chosen"]
     elif not row.first(*layouts.QUESTION_COLUMNS) and row.take("text"):

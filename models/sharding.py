@@ -15,7 +15,9 @@ So no rank can run a block unless all the others do too. A script allows for tha
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 """
 
+import atexit
 import ctypes
+import gc
 import importlib
 import platform
 from collections.abc import Iterator, Sequence
@@ -50,6 +52,7 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
     """Turn a model on the meta device into this rank's part of it, with no values yet."""
     fsdp = importlib.import_module("torch.distributed.fsdp")  # a slow import that few runs need
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    atexit.register(release, mesh)
     # Weights travel in the dtype of the products, and gradients are summed in float32.
     precision = fsdp.MixedPrecisionPolicy(products, torch.float32, cast_forward_inputs=False)
     for unit in units(model):
@@ -65,6 +68,12 @@ def split(model: Any, device: torch.device, products: torch.dtype) -> None:
     with torch.no_grad():
         model.logprobs([[0]], [[0]])
     model.reshard()
+
+
+def release(mesh: Any) -> None:
+    """torch's caches keep a mesh, and so gloo's threads, which now and then abort the exit."""
+    getattr(mesh, "_pg_registry", {}).clear()
+    gc.collect()
 
 
 @torch.no_grad()

@@ -172,7 +172,7 @@ def tidy(text: str) -> str:
     text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]{0,200})\}", r"\1", text)
     text = re.sub(r"\^\{?\\circ\}?|\\[,!$%()]|\\left|\\right|\*\*|\$", "", text)
     for word, power in SCALES.items():  # 5 million is 5e6, and so is not 5
-        text = re.sub(rf"(?<=\d) +{word}\b", f"e{power}", text)
+        text = re.sub(rf"(?<=\d) +{word}\b", f"e{power}", text, flags=re.IGNORECASE)
 
     # \frac{2}{7} and \frac 27 become 2/7. A space keeps the 3 of 3\frac{1}{2} out of the fraction.
     text = re.sub(r"(?<=\d)\\frac", r" \\frac", text)
@@ -246,7 +246,7 @@ FORMULA_BEFORE = re.compile(
     rf"([\d)] [-+*×÷] |({OPERATOR}|sqrt|frac)[ {{(]?|\}}\{{|[\w)]/|\d:|\b(not|isn't) )$"
 )
 FORMULA_AFTER = re.compile(
-    rf" ?[-+*×÷/] ?([\d(\\]|[xyz]\b)|[xyz]\b|:\d| ?({OPERATOR}|π|\\(sqrt|pi|frac))"
+    rf" ?[-+*×÷/] ?([\d(\\]|[xyz]\b)|[xyz]\b|:(?!00)\d| ?({OPERATOR}|π|\\(sqrt|pi|frac))"
 )
 
 
@@ -336,7 +336,7 @@ def matches_in_any_form(text: str, gold: Any) -> bool:
         latex = re.sub(r",? *(\\text\{ *(or|and) *\}|\b(or|and)\b)", ",", latex)
         latex = re.sub(r"(?<!\\)\$", "", latex)
         for word, power in SCALES.items():  # it would drop the word, as it drops a unit
-            in_words = rf"\\text\{{ *{word} *\}}|\b{word}\b"
+            in_words = rf"(?i)\\text\{{ *{word} *\}}|\b{word}\b"
             latex = re.sub(in_words, rf"\\times 10^{{{power}}}", latex)
         latex = re.sub(r"^(-?\d\.\d+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}", latex)  # no Euler's e
         return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()])

@@ -53,6 +53,8 @@ RIGHT = [
     ("The answer is 5 million", "5,000,000", "5"),
     (r"\boxed{1.2 \text{ billion}}", "1200 million", "1.2"),
     ("The answer is 1/2.5", "0.4", "0.5"),
+    ("The answer is 2.5 Million", "2.5 million", "2.5"),
+    ("The answer is 3:00 PM", "3", "4"),
     ("She earns $5/hour", "5", "6"),
     ("The answer is 7, not 8", "7", "8"),
     # An "or" that is no hedge.

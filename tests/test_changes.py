@@ -85,6 +85,7 @@ def test_no_key_makes_eval_score_training_rows_or_ignore_new_ones(tmp_path):
     for name, word in [("split", "ignore_columns=[system]"), ("given", "eval_data=")]:
         assert "hold out other rows" in refusal(call, "sft", tmp_path / name, "mode=eval", word)
     assert "set eval_data" in refusal(call, "sft", tmp_path / "given", "mode=eval", f"data={new}")
+    call("sft", tmp_path / "given", "mode=eval", "data=", "task=spelling")
     call("sft", tmp_path / "given", "mode=eval", f"data={data.rename(tmp_path / 'moved.jsonl')}")
 
 

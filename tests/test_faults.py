@@ -390,6 +390,7 @@ def test_indices_become_letters_as_floats_beside_a_gap_and_in_a_template(column,
     rows = [{"question": f"q{i}", "choices": ["x", "y"], column: i} for i in (0.0, None, 1.0)]
     shown = "prompt_template={question} {choices}"
     assert taught(tmp_path, rows, shown) == ["A", "B"]
+    assert taught(tmp_path, [{"label": 0} | row for row in rows], shown) == ["A", "B"]
     reply = f"completion_template=It is {{{column}}}."
     assert taught(tmp_path, rows[::2], shown, reply) == ["It is A.", "It is B."]
 
@@ -398,7 +399,8 @@ def test_a_template_on_pairs_is_followed_or_refused(tmp_path):
     pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
     assert taught(tmp_path, [pair], "completion_template={chosen}!") == ["a!"]
     whole = {side: [said("user", "q"), said("assistant", side)] for side in ("chosen", "rejected")}
-    assert taught(tmp_path, [pair | whole], "prompt_template={prompt}") == ["chosen"]
+    for word in ("prompt_template={prompt}", "answer_column=chosen"):
+        assert taught(tmp_path, [pair | whole], word) == ["chosen"]
     message = refusal(taught, tmp_path, [pair | whole], "prompt_template=About {prompt}")
     assert "bring their own prompt" in message
 
@@ -412,6 +414,8 @@ def test_a_system_column_does_not_undo_chat_false(tmp_path):
 def test_joined_tables_one_message_in_a_cell_and_json_that_is_no_chat(tmp_path):
     assert taught(tmp_path, '\ufeff"prompt",output\nq,a\n' * 2) == ["a", "a"]
     assert taught(tmp_path, "prompt,output\nq,\"{'from': 'gpt', 'value': 'a'}\"\n") == ["a"]
+    job = "{'role': 'developer', 'name': 'x'}"
+    assert taught(tmp_path, f'prompt,output\nq,"{job}"\n') == [job]
     replies = ['[{"from": "NYC", "to": "LAX"}]', '{"role": "user", "content": "x"}']
     assert taught(tmp_path, [{"prompt": "q", "output": reply} for reply in replies]) == replies
 
@@ -441,7 +445,7 @@ def test_scored_replies_that_make_no_pair_count_as_dropped(tmp_path, capsys):
     rows += [{"prompt": "q0", "response": text, "score": -n} for n, text in enumerate(["b", ""])]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "eval_every=0", "pairing=plain"]
     words += ["weighting=none"]
-    assert "4 of 5 training prompts" in refusal(run, "lm_dpo", tmp_path / "run", *words)
+    assert "4 of 5 prompts have only one" in refusal(run, "lm_dpo", tmp_path / "run", *words)
     run("lm_dpo", tmp_path / "run", *words, "max_dropped=1")
     assert "warning: 4 of 5" in capsys.readouterr().err
     assert [pair["rejected"] for pair in lines(tmp_path / "run/pairs.jsonl")] == ["b"]

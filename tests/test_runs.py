@@ -284,17 +284,21 @@ def test_any_run_folders_can_be_plotted(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_gloo_thread_is_left_to_abort_the_exit(tmp_path):
+@pytest.mark.parametrize("shard", [False, True])
+def test_no_gloo_thread_is_left_to_abort_the_exit(shard, data, tmp_path):
     (tmp_path / "job.py").write_text(
-        f"import pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import grpo\n"
-        "grpo.launch(grpo.main, grpo.Config)\n"
-        "print('threads:', [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')])"
+        f"import atexit, pathlib, sys; sys.path.insert(0, {str(ROOT)!r}); import grpo\n"
+        "tasks = pathlib.Path('/proc/self/task')\n"
+        "names = lambda: [path.read_text() for path in tasks.glob('*/comm')]\n"
+        "atexit.register(lambda: print('threads:', names()))\n"
+        "grpo.launch(grpo.main, grpo.Config)"
     )
+    words = [data, f"shard={shard}", "beta=0.1", "steps=2"]
     job = [
         tmp_path / "job.py" if word == str(ROOT / "grpo.py") else word
-        for word in command("grpo", tmp_path / "run", ranks=1)
+        for word in command("grpo", tmp_path / "run", *words, ranks=1 + shard)
     ]
-    assert "gloo" not in finish(job).stdout.split("threads:")[1]
+    assert "gloo" not in finish(job).stdout.split("threads:", 1)[1]
 
 
 @pytest.mark.parametrize(
