@@ -3,8 +3,9 @@
 An entry of the cache is a folder, named by a hash of all that decided its contents:
 
     rows.jsonl    each row with its token ids, on a line
-    index.npy     for each row, three numbers: where its line starts, a hash of its problem, and
-                  a hash of its kind. Rows of one kind have the same columns and the same fate
+    index.npy     for each row, four numbers: where its line starts, and hashes of its problem, of
+                  the same chat one reply earlier, and of its kind. Rows of one kind have the same
+                  columns and the same fate
 
 The index alone is enough to hold rows out, to count what was dropped, and to find an example.
 """
@@ -26,13 +27,13 @@ from typing import Any
 import numpy as np
 
 from plainloop.inputs.file_formats import dataset_rows
-from plainloop.inputs.row import Row
+from plainloop.inputs.row import Row, as_messages
 from plainloop.plumbing import storage
 from plainloop.plumbing.messages import UserError, progress
 from plainloop.plumbing.ranks import gather, shard, world_size
 
 Key = Callable[[Row], str]  # rows with one key are one problem
-PLACE, PROBLEM, KIND = range(3)  # the columns of an index
+PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
 CHUNK = 64  # rows that each rank encodes before they are gathered
 A_DAY = 24 * 3600
 
@@ -41,9 +42,20 @@ def hashed(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
+def earlier_prompt(row: Row) -> Any:
+    """What the last reply within the row's prompt answered. [] if there is no such reply."""
+    messages = as_messages(row["prompt"])
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    earlier = messages[: max(replies, default=0)]
+    if len(earlier) == 1 and "history" in row.used:  # a row with no history yet has plain text
+        return earlier[0]["content"]
+    return earlier
+
+
 def hashes(row: Row, same: Key) -> list[int]:
     kind = [list(row), list(filter(row.first, row)), sorted(row.used), row.notes, row.dropped]
-    return [hashed(same(row)), hashed(str([kind, len(row.replies)]))]
+    earlier = json.dumps(earlier_prompt(row))
+    return [hashed(same(row)), hashed(earlier), hashed(str([kind, len(row.replies)]))]
 
 
 class Table(Sequence[Row]):
@@ -57,7 +69,7 @@ class Table(Sequence[Row]):
     def of(cls, rows: Sequence[Row], same: Key) -> "Table":
         """Of rows that are in memory already."""
         index = [[place, *hashes(row, same)] for place, row in enumerate(rows)]
-        return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, 3))
+        return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, len(COLUMNS)))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -112,7 +124,7 @@ def cached(
 def encoded_together(
     rows: Iterator[Row], prepare: Callable[[Row], Row], same: Key
 ) -> Iterator[Any]:
-    """[line, problem, kind] for every row in order, on every rank."""
+    """[line, its hashes...] for every row in order, on every rank."""
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK * world_size())), [])
     for chunk in progress(chunks, f"encoding rows, {CHUNK * world_size()} at a time"):
         mine: list[Any] = []
@@ -142,10 +154,10 @@ def write(folder: Path, lines: Iterator[Any]) -> None:
             scratch = Path(name)
             index = array("q")
             with (scratch / "rows.jsonl").open("wb") as file:
-                for line, problem, kind in lines:
-                    index.extend([file.tell(), problem, kind])
+                for line, *its_hashes in lines:
+                    index.extend([file.tell(), *its_hashes])
                     file.write(line.encode())
-            np.save(scratch / "index.npy", np.asarray(index).reshape(-1, 3))
+            np.save(scratch / "index.npy", np.asarray(index).reshape(-1, len(COLUMNS)))
             for path in scratch.iterdir():
                 storage.flush(path)
             scratch.rename(folder)

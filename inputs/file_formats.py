@@ -144,6 +144,12 @@ def is_table(lines: list[str], delimiter: str) -> bool:
     return header > 1 and 2 * rest.count(header) > len(rest)
 
 
+def are_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV with no quoting, so a stray quote can swallow the rows below it."""
+    lines = [line.split("\t") for line in "\t".join(cells).split("\n")]
+    return len(lines) > 1 and all(len(line) == len(cells) > 1 and line[0] for line in lines)
+
+
 class Reader:
     """Reads one file, and knows where it is. A ValueError is about the row at that place."""
 
@@ -323,6 +329,11 @@ class Reader:
                     raise ValueError(
                         f"{len(cells)} cells under {len(header)} columns. "
                         f"Quote text that has {delimiter!r}"
+                    )
+                if delimiter == "\t" and are_several_rows(cells):
+                    raise ValueError(
+                        'a " that starts a cell here joins several rows into one. '
+                        "Remove it, or save the file as CSV"
                     )
                 if any(cell.strip() for place, cell in enumerate(cells) if place in nameless):
                     warn(f"{self.where()}: a column with no name in the header is not read")

@@ -61,7 +61,8 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
 
 def example_row(cfg: Any, row: Row) -> Row:
     """Give the row a `prompt` and a `taught_reply`, and the reply's text as `completion`."""
-    if is_pair(row) and not cfg.completion_template:  # a preference file: teach the better reply
+    names_a_reply = cfg.completion_template or cfg.answer_column not in ("", "chosen")
+    if is_pair(row) and not names_a_reply:  # a preference file: teach the better reply
         prompt = untaught(pair_row(row)["prompt"])
         reply = row["chosen"]
     elif not row.first(*layouts.QUESTION_COLUMNS) and row.take("text"):

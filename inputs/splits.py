@@ -18,7 +18,7 @@ import numpy as np
 
 from plainloop.common import batches, rng
 from plainloop.inputs import column_layouts as layouts
-from plainloop.inputs.cache import PROBLEM, Key, Table, cached
+from plainloop.inputs.cache import EARLIER, PROBLEM, Key, Table, cached
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
 from plainloop.inputs.row import Dropped, Row
 from plainloop.plumbing.folder import files_named, fingerprint
@@ -73,7 +73,7 @@ class Data:
             self.count("rows to answer", Table.of(self.asked, same), most=1)
         elif cfg.mode != "export":
             train, held_out = self.split()
-            if with_test and held_out:
+            if with_test and (held_out or cfg.test_data):
                 train, test = self.split_test(train, held_out)
                 self.test = list(test.usable())
             self.train = train.usable()
@@ -87,6 +87,8 @@ class Data:
         cfg = self.cfg
         train = self.table("train")
         if cfg.data and not cfg.eval_data:
+            if cfg.run_folder.has_job_defaults():  # a stored run keeps the split that it had
+                train = with_chats_joined(train)
             return hold_out(train, cfg.eval_size if cfg.eval_every else 0)
         held_out = self.table("eval")
         if cfg.eval_data:
@@ -301,6 +303,26 @@ def has_new_rows(cfg: Any) -> bool:
 def is_held_out(text: str) -> bool:
     """For tasks that make up their rows: a tenth of all texts, the same ones in every run."""
     return zlib.crc32(text.encode()) % 10 == 0
+
+
+def with_chats_joined(rows: Table) -> Table:
+    """A log may save a chat again after every reply. Make one problem of all those rows.
+
+    Otherwise the longer rows would teach the very reply that a shorter one holds out. A prompt
+    that goes on in several ways, such as "Hi", is only a common opening, and joins nothing.
+    """
+    index = np.array(rows.index)
+    goes_on = np.isin(index[:, EARLIER], index[:, PROBLEM])
+    earlier = dict(index[goes_on][:, [PROBLEM, EARLIER]].tolist())
+    ways_on = Counter(earlier.values())
+
+    def first_of_chat(problem: int) -> int:
+        while ways_on[earlier.get(problem)] == 1:
+            problem = earlier[problem]
+        return problem
+
+    index[goes_on, PROBLEM] = list(map(first_of_chat, index[goes_on, PROBLEM]))
+    return Table(rows.read, index)
 
 
 def hold_out(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, Table]:

@@ -220,6 +220,10 @@ def frozen_copy(model: Any, keep_adapter: bool = False) -> Any:
     # deepcopy's second argument lists the objects that it has copied already, by id. Listing an
     # object as its own copy makes the two models share it.
     shared = [p for p in model.parameters() if not p.requires_grad] + frozen_parts(model)
+    # weight_norm leaves a computed weight on its layer, which deepcopy refuses. Every pass makes
+    # it anew, so it too can be shared.
+    attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    shared += [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
     twin = copy.deepcopy(model, {id(part): part for part in shared})
     twin.requires_grad_(False)
 
@@ -231,10 +235,7 @@ def frozen_copy(model: Any, keep_adapter: bool = False) -> Any:
 
 
 def frozen_parts(model: nn.Module) -> list[nn.Module]:
-    """The submodules that training never touches, such as a text encoder or an autoencoder.
-
-    They are shared whole, because some cannot be copied at all: weight_norm makes deepcopy fail.
-    """
+    """The submodules that training never touches, such as a text encoder or an autoencoder."""
     parts = []
     for child in model.children():
         if isinstance(child, LoRA):

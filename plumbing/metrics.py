@@ -220,7 +220,7 @@ class Health:
         before, last = state.get("before", {}), state.get("after", {})
         key = self.key_in(last)
         if None in (before.get(key), last.get(key)):
-            return "nothing held out was scored, so there is no verdict on what the model learned."
+            return "nothing held out was scored during training, so there is no verdict."
         best = max(self.score(before), state.get("best_reward", self.score(last)))
         figures = f"before {before[key]:.3f}, best {sign_of(key) * best:.3f}, last {last[key]:.3f}"
 

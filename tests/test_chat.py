@@ -71,7 +71,9 @@ def set_up(script, cfg):
         encoder, data = setup.encoder, setup.data
         if script is lm_dpo:
             setup.pairs("training", None)
-    return SimpleNamespace(train=data.train, encoder=encoder, tokenizer=encoder.tokenizer)
+    return SimpleNamespace(
+        train=data.train, held_out=data.held_out, encoder=encoder, tokenizer=encoder.tokenizer
+    )
 
 
 def text_of(setup, ids):
@@ -328,3 +330,34 @@ def test_token_ends_are_the_tokenizers_own_offsets(name, request):
         text = "".join(draw.choices(words, [30] * 11 + [1] * 256, k=draw.randrange(12)))
         theirs = tokenizer.hf.backend_tokenizer.encode(text, add_special_tokens=False)
         assert tokenizer.split(text) == (theirs.ids, [end for _, end in theirs.offsets])
+
+
+def as_chat(turns):
+    pairs = [[said("user", question), said("assistant", reply)] for question, reply in turns]
+    return {"messages": sum(pairs, [])}
+
+
+def as_history(turns):
+    return {"history": turns[:-1], "instruction": turns[-1][0], "output": turns[-1][1]}
+
+
+@pytest.mark.parametrize("layout", [as_chat, as_history])
+def test_a_chat_that_was_saved_after_every_reply_is_held_out_whole(layout, prepared):
+    chats = [[[f"q{chat}.{turn}", f"<{chat}>"] for turn in range(3)] for chat in range(40)]
+    rows = [layout(turns[:length]) for length in (3, 1, 2) for turns in chats]
+    setup = prepared(sft, rows, "eval_every=1")
+    held, trained = ([row["completion"] for row in part] for part in (setup.held_out, setup.train))
+    assert len(held) == 12 and len(set(held)) == 4
+    assert not set(held) & set(trained)
+
+
+def test_a_common_opening_does_not_make_one_problem_of_many_chats(prepared):
+    hello = ["Hi", "Hello."]
+    rows = [as_chat([hello])] + [as_chat([hello, [f"q{chat}", "a"]]) for chat in range(39)]
+    assert len(prepared(sft, rows, "eval_every=1").held_out) == 4
+
+
+def test_answer_column_names_the_taught_reply_of_a_pair(prepared):
+    rows = [{"prompt": "q", "chosen": "good", "rejected": "bad", "edited": "best"}]
+    assert prepared(sft, rows, "answer_column=edited").train[0]["completion"] == "best"
+    assert prepared(sft, rows, "answer_column=chosen").train[0]["completion"] == "good"

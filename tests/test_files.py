@@ -127,3 +127,12 @@ def test_a_copy_of_a_row_knows_where_it_came_from(tmp_path):
     row.thinking = True
     twin = copy.deepcopy(row)
     assert (twin, twin.where, twin.spelled, twin.thinking) == (row, row.where, row.spelled, True)
+
+
+def test_a_stray_quote_does_not_join_the_rows_of_a_tsv(tmp_path):
+    path = tmp_path / "rows.tsv"
+    path.write_text('prompt\tanswer\n"Go, he said\t1\nplain\t2\nsix inches is 6"\t3\nlast\t4\n')
+    shown = refusal(read_rows, path)
+    assert "line 2" in shown and "joins several rows" in shown
+    path.write_text('prompt\tanswer\n"two\nlines"\t1\n"def f():\n\treturn"\t"a\n\tb"\n')
+    assert prompts(path) == ["two\nlines", "def f():\n\treturn"]

@@ -313,3 +313,13 @@ def test_learning_rate_schedules():
 
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_trainable_layer_with_weight_norm_has_a_frozen_copy_that_stays_put():
+    model = torch.nn.Sequential(torch.nn.utils.weight_norm(torch.nn.Linear(3, 2)))
+    twin, x = lora.frozen_copy(model), torch.ones(3)
+    at_first = model(x).detach()
+    with torch.no_grad():
+        model[0].weight_g += 1
+    assert torch.equal(twin(x), at_first) and not torch.equal(model(x), at_first)

@@ -13,6 +13,7 @@ from helpers import (
     outcome,
     randomise,
     run,
+    write_rows,
 )
 from safetensors.torch import load_file
 
@@ -165,3 +166,15 @@ def test_the_report_has_baselines_and_sample_prints_the_graph(tmp_path, capsys):
     assert (
         "[0] Question: g*(4+5)" in shown and "Answer of [" in shown and outcome(tmp_path) == before
     )
+
+
+def test_test_data_is_scored_also_when_nothing_is_validated(tmp_path):
+    _, setup, *_ = parts(tmp_path / "first")
+    rows = [{"prompt": row["prompt"], "answer": row["answer"]} for row in setup.test]
+    test_data = f"test_data={write_rows(tmp_path / 'test.jsonl', rows)}"
+    run("reinforce", tmp_path / "run", "eval_every=0", test_data)
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    samples = lines(tmp_path / "run/samples.jsonl")
+    tested = {sample["prompt"] for sample in samples if sample["split"] == "test"}
+    assert tested and tested <= {row["prompt"] for row in rows}
+    assert 0 <= report["after"]["reward"] <= 1 and "random" in report["baselines"]
