@@ -125,10 +125,10 @@ def test_grpo_follows_a_tiny_reward_model(tmp_path):
         "reward_model", tmp_path / "judge", f"data={data}", "lora_rank=2", "lr=0.02"
     ).folder
     assert logged(folder, "preference_accuracy", "eval")[::2] == [0.5, 1]
-    words = [f"rewards={{{folder}/final: 1}}", "steps=12", "lr=0.02", "eval_size=32"]
-    run("grpo", tmp_path / "policy", *words, "group_size=16", "eval_every=12")
+    words = [f"rewards={{{folder}/final: 1}}", "steps=24", "lr=0.03", "eval_size=32"]
+    run("grpo", tmp_path / "policy", *words, "group_size=32", "max_new_tokens=2", "eval_every=24")
     before, after = logged(tmp_path / "policy", "reward/final", "eval")
-    assert after > before
+    assert after > before + 0.03  # five seeds gain 0.07 to 0.11; chance gives about 0.01
     assert "no sequence classifier" in refusal(score, [f"{tmp_path}/policy/final"])
 
 
