@@ -14,7 +14,7 @@ euler_steps: 8
 guidance: 2
 noise_level: 0.7
 noisy_steps: 2
-beta: 0.4    # the best under the judge in docs/results.md
+beta: 0.4    # the best on average under the judge in docs/results.md
 lr: 1e-3
 micro_batch: 32
 
