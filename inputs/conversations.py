@@ -10,6 +10,7 @@ A reply lies between two marks. It starts after whatever the template writes to 
 runs through the first token at which sampling would stop.
 """
 
+import bisect
 import functools
 import itertools
 import json
@@ -79,14 +80,66 @@ def layout(tokenizer: Tokenizer, roles: tuple[str, ...], arguments: str) -> list
     return [piece.split(SLOT) for piece in pieces if is_whole]
 
 
-def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> list[str]:
-    def between_marks(messages: Messages, open_reply: bool = False) -> list[str]:
-        return tokenizer.render(messages, open_reply, arguments).split(MARK)
+class Marked:
+    """A conversation with its marks, and how its rendering would end after any of its messages.
 
-    marked = list(map(with_mark, messages))
-    stretches = between_marks(marked)
+    Rendering all that comes before each reply would take time that grows with the square of the
+    turns. But a template looks only at the last few turns, and at whether a turn is the first of
+    its kind. So the others are left out. That is tried on the last reply before it is trusted.
+    """
+
+    LATEST = 3  # replies that are always rendered, with all that follows them
+
+    def __init__(self, tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> None:
+        self.render = functools.partial(tokenizer.render, arguments=arguments)
+        self.messages = list(map(with_mark, messages))
+        self.stretches = self.render(self.messages, False).split(MARK)
+        self.has_mark = [MARK in message["content"] for message in self.messages]
+        self.marks_before = [0, *itertools.accumulate(self.has_mark)]
+
+        # An exchange runs from where the model begins to speak to where it next does.
+        is_reply = [message["role"] == "assistant" for message in messages]
+        self.replies = [i for i in range(1, len(messages)) if is_reply[i] and not is_reply[i - 1]]
+        first_of_kind: dict[Any, range] = {}
+        for begins, ends in itertools.pairwise([0, *self.replies]):
+            kind = frozenset((message["role"], *message) for message in messages[begins:ends])
+            first_of_kind.setdefault(kind, range(begins, ends))
+        self.firsts = [i for exchange in first_of_kind.values() for i in exchange]
+
+        self.leaves_out = False
+        has_every_mark = self.marks_before[-1] == len(self.stretches) - 1
+        if len(self.replies) > 2 * self.LATEST and has_every_mark:
+            endings = [(self.replies[-1], True), (self.replies[-1] + 1, False)]
+            in_full = [self.last_stretch(*ending) for ending in endings]
+            self.leaves_out = True
+            try:
+                self.leaves_out = in_full == [self.last_stretch(*ending) for ending in endings]
+            except ValueError:  # the template misses something
+                self.leaves_out = False
+
+    def rendered(self, count: int) -> Sequence[int]:
+        """Which of the first `count` messages the template gets to see."""
+        replies = bisect.bisect_left(self.replies, count)
+        if not self.leaves_out or replies <= self.LATEST:
+            return range(count)
+        latest = range(self.replies[replies - self.LATEST], count)
+        return [*(i for i in self.firsts if i < latest.start), *latest]
+
+    def first(self, count: int) -> Messages:
+        return [self.messages[i] for i in self.rendered(count)]
+
+    def last_stretch(self, count: int, open_reply: bool) -> tuple[int, str]:
+        """Render the first `count` messages: (its number of marks, the text after the last)."""
+        left_out = self.marks_before[count] - sum(self.has_mark[i] for i in self.rendered(count))
+        *earlier, last = self.render(self.first(count), open_reply).split(MARK)
+        return len(earlier) + left_out, last
+
+
+def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> list[str]:
+    marked = Marked(tokenizer, messages, arguments)
+    stretches = marked.stretches
     text = "".join(stretches)
-    if [text] != between_marks(messages):
+    if [text] != tokenizer.render(messages, False, arguments).split(MARK):
         raise ValueError("cannot tell where the model's chat template puts the replies")
     # Stretch k is text[bounds[k]:bounds[k + 1]], which is what follows the k-th mark.
     bounds = [0, *itertools.accumulate(map(len, stretches))]
@@ -96,8 +149,8 @@ def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> 
     for i, message in enumerate(messages):
         if message["role"] != "assistant" or i == 0:  # nothing prompts an opening greeting
             continue
-        *earlier, opened = between_marks(marked[:i], open_reply=True)
-        k = min(len(earlier), len(stretches) - 1)
+        k, opened = marked.last_stretch(i, open_reply=True)
+        k = min(k, len(stretches) - 1)
         start = max(bounds[k] + shared_length(opened, stretches[k]), end)
         pieces[-1] += text[end:start]
 
@@ -109,7 +162,7 @@ def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> 
             # gpt-oss closes an earlier reply with a token that does not stop sampling.
             reply = reply.partition(tokenizer.turn_gap)[0] + tokenizer.gap_token
         elif not is_last:  # nothing closes it. It ends where it parts from the same reply as last
-            as_last = between_marks(marked[: i + 1])[-1]
+            as_last = marked.last_stretch(i + 1, open_reply=False)[1]
             reply = text[start : bounds[k] + shared_length(as_last, stretches[k])]
         end = start + len(reply)
         if not is_taught(message):
@@ -120,7 +173,7 @@ def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> 
         # a model would learn to stop thinking. So write the reply as it was when it was the last.
         has_lost_thought = not keeps_thought(tokenizer, message, reply)
         if has_lost_thought:
-            as_last = with_thought(tokenizer, marked[: i + 1], arguments, opened)
+            as_last = with_thought(tokenizer, marked.first(i + 1), arguments, opened)
             begins = shared_length(opened, as_last)
             pieces[-1] += as_last[start - bounds[k] : begins]
             reply = as_last[begins:]

@@ -1,9 +1,11 @@
 """Nothing in a row is lost on the way to the model. The templates are those of real models."""
 
+import contextlib
 import json
 import random
 import re
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from helpers import VARIED, prompt_ids, refusal, trl_templates, with_template, write_rows
@@ -11,6 +13,7 @@ from helpers import VARIED, prompt_ids, refusal, trl_templates, with_template, w
 import grpo
 import lm_dpo
 import sft
+from plainloop.inputs import conversations
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.sft_examples import load_examples
@@ -361,3 +364,41 @@ def test_answer_column_names_the_taught_reply_of_a_pair(prepared):
     rows = [{"prompt": "q", "chosen": "good", "rejected": "bad", "edited": "best"}]
     assert prepared(sft, rows, "answer_column=edited").train[0]["completion"] == "best"
     assert prepared(sft, rows, "answer_column=chosen").train[0]["completion"] == "good"
+
+
+def long_chat(rounds, kind):
+    messages = [said("system", "Be brief."), said("user", "Begin.")]
+    for n in range(rounds):
+        thought = {"reasoning_content": f"Thought {n}."} if kind == "thoughts" else {}
+        if kind == "only tools" or (kind == "tools" and n % 3 == 0):
+            messages += WITH_TOOLS[1:]
+        if kind != "only tools":
+            messages += [said("assistant", f"Reply {n}.", **thought), said("user", f"Ask {n}?")]
+    return [*messages, said("assistant", "Done.")]
+
+
+@pytest.mark.slow
+def test_skipping_a_long_chats_middle_changes_nothing_under_any_template(smol, monkeypatch):
+    tokenizer, compared = HFTokenizer(smol), 0
+    for path in sorted(trl_templates().glob("*.jinja")):
+        tokenizer.template = tokenizer.hf.chat_template = path.read_text()
+        for kind in ("plain", "thoughts", "tools", "only tools"):
+            results = []
+            for latest in (1000, conversations.Marked.LATEST):  # the first never skips
+                with monkeypatch.context() as patch, contextlib.suppress(ValueError):
+                    patch.setattr(conversations.Marked, "LATEST", latest)
+                    results.append(conversations.by_marks(tokenizer, long_chat(8, kind), {}))
+            assert results[:1] == results[1:], (path.stem, kind)
+            compared += bool(results)
+    assert compared > 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "thoughts", "only tools"])
+def test_the_messages_that_are_rendered_grow_as_the_turns_do(kind, smol, tmp_path):
+    tokenizer, rendered = HFTokenizer(with_template(smol, "qwen3", tmp_path)), []
+    for rounds in (20, 80):
+        with mock.patch.object(tokenizer, "render", wraps=tokenizer.render) as render:
+            conversations.read_and_taught(tokenizer, long_chat(rounds, kind), {})
+        rendered.append(sum(len(call.args[0]) for call in render.call_args_list))
+    assert rendered[1] < 4.2 * rendered[0]
