@@ -41,7 +41,7 @@ Read `distill_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens.
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -56,8 +56,9 @@ from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import Data
-from plainloop.models import loading, sharding
+from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
 from plainloop.models.saving import save_model
@@ -136,18 +137,9 @@ def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> No
         count = sum(record["tokens"] for record in records)
         run.lap("generate")  # a stopwatch, for the log
 
-        # 2. Gradient accumulation: both models read what it wrote, a micro-batch at a time.
-        totals = [[0.0, 0.0]]  # the loss and the KL, for the log
-        passes = batching.completion_passes(cfg, student, completions)
-        for batch in sharding.each_pass(student, passes):
-            graded = grade(cfg, teacher, batch)  # (B, T)
-            replies = [one.ids for one in batch]
-            logp = student.logprobs([one.prompt for one in batch], replies, cfg.temperature)
-            _, mask = pad(replies, student.device)
-            loss, kl = distill_loss(logp, graded, mask, count)
-            loss.backward()
-            totals.append([loss.item(), kl.item()])
-            del logp, loss  # free what is left of the graph before the next pass
+        # 2. The teacher grades every token. Then the loss and its gradient.
+        teacher_logp = grade(cfg, teacher, completions)
+        totals = accumulate_gradient(cfg, student, completions, teacher_logp, count)
 
         # 3. Sum over the ranks, cap the gradient's norm, and step.
         if not cfg.shard:  # a sharded model has summed them in the backward pass
@@ -162,12 +154,28 @@ def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> No
         run.end_step({"loss": total_loss, "teacher_kl": total_kl} | averages(records), records)
 
 
-@torch.no_grad()
-def grade(cfg: Config, teacher: LM, batch: list[Completion]) -> Tensor:
-    """The teacher's log p of each token that the student wrote: (B, T)."""
+@retried_if_out_of_memory
+def accumulate_gradient(
+    cfg: Config, student: LM, completions: list[Completion], teacher_logp: Tensor, count: int
+) -> list[list[float]]:
+    """A micro-batch at a time, each adding to the gradient. Returns each one's loss and KL."""
+    _, mask = pad([one.ids for one in completions], student.device)
+    totals = [[0.0, 0.0]]
+    for batch in batching.completion_batches(cfg, student, completions):
+        logp = batching.completion_logprobs(student, completions, batch, cfg.temperature)  # (B, T)
+        loss, kl = distill_loss(logp, teacher_logp[batch], mask[batch], count)
+        loss.backward()
+        totals.append([loss.item(), kl.item()])
+        del logp, loss  # free what is left of the graph before the next pass
+    return totals
+
+
+def grade(cfg: Config, teacher: LM, completions: list[Completion]) -> Tensor:
+    """The teacher's log p of each token that the student wrote: (completions, T)."""
     # A head may have spare rows past its last token, and the student's may have more of them.
-    replies = [[min(token, teacher.vocab_size - 1) for token in one.ids] for one in batch]
-    return teacher.logprobs([one.prompt for one in batch], replies, cfg.temperature or 1)
+    last = teacher.vocab_size - 1
+    known = [replace(one, ids=[min(token, last) for token in one.ids]) for one in completions]
+    return batching.scored_by(cfg, teacher, known, cfg.temperature or 1)
 
 
 def rollouts(
@@ -183,18 +191,12 @@ def rollouts(
     return completions, gather(list(map(batching.as_record, rows, completions, scores)))
 
 
-@torch.no_grad()
 def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Record, list[Record]]:
     """The reverse KL on held-out prompts, always with the same random numbers."""
     rows = [row for row in setup.data.held_out for _ in range(cfg.eval_samples)]
     completions, records = rollouts(cfg, setup, student, rows, step=0)
-    sums = []
-    passes = batching.completion_passes(cfg, student, completions)
-    for batch in sharding.each_pass(student, passes):
-        prompts = [one.prompt for one in batch]
-        logp = student.logprobs(prompts, [one.ids for one in batch], cfg.temperature or 1)
-        sums += (logp - grade(cfg, teacher, batch)).sum(dim=1).tolist()  # padding holds 0
-    sums = gather(sums)
+    logp = batching.scored_by(cfg, student, completions, cfg.temperature or 1)
+    sums = gather((logp - grade(cfg, teacher, completions)).sum(dim=1).tolist())  # padding holds 0
     for record, total in zip(records, sums, strict=True):
         record["teacher_kl"] = total / record["tokens"]
 
@@ -214,7 +216,9 @@ def init_distributed(device: torch.device) -> None:
     if "RANK" in os.environ and not dist.is_initialized():
         # NCCL carries tensors between GPUs. gloo carries all that lives on the CPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+        # Told its GPU, NCCL connects now. A fault then shows at once, and not after a rollout.
+        gpu = device if device.type == "cuda" else None
+        dist.init_process_group(backend, timeout=timedelta(hours=2), device_id=gpu)
 
 
 def sync_gradients(params: list[Any]) -> None:
@@ -227,8 +231,10 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-        if dist.is_initialized():
-            dist.all_reduce(p.grad)
+    if dist.is_initialized():
+        with common.in_few_tensors([p.grad for p in params]) as messages:
+            for message in messages:
+                dist.all_reduce(message)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -60,6 +60,7 @@ from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, weig
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.messages import UserError
@@ -119,7 +120,6 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
         # 1. Draw the step's rows. Every rank draws the same ones.
         numbers = common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)
         drawn = [rows[i] for i in numbers]
-        is_good = torch.tensor([row["is_good"] for row in drawn])  # (R,)
         weights = all_weights[numbers]  # (R,)
 
         # 2. All that needs no gradient: the reference's logp, and z.
@@ -128,20 +128,8 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
         z = max(mismatched_gains.mean().item(), 0.0)
         run.lap("reference")  # a stopwatch, for the log
 
-        # 3. Gradient accumulation over this rank's share of the rows, a micro-batch at a time.
-        records = []
-        for batch in my_batches(cfg, model, drawn):
-            logp = reply_logprobs(model, [drawn[i] for i in batch])[:, 0]  # (B,)
-            before = ref_logp[batch].to(logp)
-            labels = is_good[batch].to(logp.device)
-            losses = kto_loss(
-                logp, before, labels, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
-            )
-            # Divide by the whole step's count, so the sum over micro-batches and ranks is the mean.
-            loss = (losses * weights[batch].to(losses)).sum() / cfg.rows_per_step
-            loss.backward()
-            records += as_records({"loss": losses, "gain": logp - before, "is_good": labels})
-            del logp, losses, loss  # free what is left of the graph before the next pass
+        # 3. The loss and its gradient, on this rank's share of the rows.
+        records = accumulate_gradient(cfg, model, drawn, weights, ref_logp, z)
 
         # 4. Sum over the ranks, cap the gradient's norm, and step.
         if not cfg.shard:  # a sharded model has summed them in the backward pass
@@ -155,6 +143,28 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, r
         records = gather(records)
         metrics = {"loss": averages(records)["loss"], "z": z} | margins(cfg, records)
         run.end_step(metrics, [as_text(setup, drawn[0])])
+
+
+@retried_if_out_of_memory
+def accumulate_gradient(
+    cfg: Config, model: LM, rows: list[Row], weights: Tensor, ref_logp: Tensor, z: float
+) -> list[Record]:
+    """A micro-batch at a time, each adding to the gradient. Returns each row's log record."""
+    is_good = torch.tensor([row["is_good"] for row in rows])  # (R,)
+    records = []
+    for batch in my_batches(cfg, model, rows):
+        logp = reply_logprobs(model, [rows[i] for i in batch])[:, 0]  # (B,)
+        before = ref_logp[batch].to(logp)
+        labels = is_good[batch].to(logp.device)
+        losses = kto_loss(
+            logp, before, labels, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
+        )
+        # Divide by the whole step's count, so the sum over micro-batches and ranks is the mean.
+        loss = (losses * weights[batch].to(losses)).sum() / cfg.rows_per_step
+        loss.backward()
+        records += as_records({"loss": losses, "gain": logp - before, "is_good": labels})
+        del logp, losses, loss  # free what is left of the graph before the next pass
+    return records
 
 
 def gains(cfg: Config, model: LM, reference: LM, rows: Sequence[Row]) -> Tensor:
@@ -211,7 +221,9 @@ def init_distributed(device: torch.device) -> None:
     if "RANK" in os.environ and not dist.is_initialized():
         # NCCL carries tensors between GPUs. gloo carries all that lives on the CPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+        # Told its GPU, NCCL connects now. A fault then shows at once, and not after a rollout.
+        gpu = device if device.type == "cuda" else None
+        dist.init_process_group(backend, timeout=timedelta(hours=2), device_id=gpu)
 
 
 def sync_gradients(params: list[Any]) -> None:
@@ -224,8 +236,10 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-        if dist.is_initialized():
-            dist.all_reduce(p.grad)
+    if dist.is_initialized():
+        with common.in_few_tensors([p.grad for p in params]) as messages:
+            for message in messages:
+                dist.all_reduce(message)
 
 
 def main(cfg: Config) -> dict[str, Any]:

@@ -57,6 +57,7 @@ from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, own_
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.messages import UserError
@@ -111,15 +112,8 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, rows: Table) -> 
         pairs = [rows[i] for i in drawn]
         weights = all_weights[drawn]
 
-        # 2. Gradient accumulation over this rank's share of them, a micro-batch at a time. Dividing
-        # by the whole step's count makes the sum over micro-batches and ranks the mean.
-        records = []
-        for batch in my_batches(cfg, model, pairs):
-            losses, measured = pair_losses(cfg, setup, model, [pairs[i] for i in batch])
-            loss = (losses * weights[batch].to(losses)).sum() / cfg.pairs_per_step
-            loss.backward()
-            records += measured
-            del losses, loss  # free what is left of the graph before the next pass
+        # 2. The loss and its gradient, on this rank's share of them.
+        records = accumulate_gradient(cfg, setup, model, pairs, weights)
 
         # 3. Sum over the ranks, cap the gradient's norm, and step.
         sync_gradients(params)
@@ -130,6 +124,22 @@ def train(cfg: Config, setup: Preferences, run: Run, model: LM, rows: Table) -> 
 
         # 4. Log, and evaluate and save if it is time to.
         run.end_step(averages(gather(records)), [setup.as_text(pairs[0])])
+
+
+@retried_if_out_of_memory
+def accumulate_gradient(
+    cfg: Config, setup: Preferences, model: LM, pairs: list[Row], weights: torch.Tensor
+) -> list[Record]:
+    """A micro-batch at a time, each adding to the gradient. Returns each pair's log record."""
+    records = []
+    for batch in my_batches(cfg, model, pairs):
+        losses, measured = pair_losses(cfg, setup, model, [pairs[i] for i in batch])
+        # Dividing by the whole step's count makes the sum over micro-batches and ranks the mean.
+        loss = (losses * weights[batch].to(losses)).sum() / cfg.pairs_per_step
+        loss.backward()
+        records += measured
+        del losses, loss  # free what is left of the graph before the next pass
+    return records
 
 
 def pair_losses(
@@ -149,16 +159,21 @@ def pair_losses(
     return losses, as_records(columns)
 
 
-@torch.no_grad()
 def evaluate(
     cfg: Config, setup: Preferences, model: LM, rows: Table
 ) -> tuple[Record, list[Record]]:
     """Does it rank the held-out pairs as their labels do? Returns (metrics, each pair's)."""
+    return setup.ranking(rows, score_my_pairs(cfg, setup, model, rows))
+
+
+@retried_if_out_of_memory
+@torch.no_grad()
+def score_my_pairs(cfg: Config, setup: Preferences, model: LM, rows: Table) -> list[Record]:
     records = []
     for batch in my_batches(cfg, model, rows):
         _, measured = pair_losses(cfg, setup, model, [rows[i] for i in batch])
         records += measured
-    return setup.ranking(rows, records)
+    return records
 
 
 def sample(cfg: Config, setup: Preferences, model: LM, writer: Any) -> list[Record]:
@@ -182,7 +197,9 @@ def init_distributed(device: torch.device) -> None:
     if "RANK" in os.environ and not dist.is_initialized():
         # NCCL carries tensors between GPUs. gloo carries all that lives on the CPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+        # Told its GPU, NCCL connects now. A fault then shows at once, and not after a rollout.
+        gpu = device if device.type == "cuda" else None
+        dist.init_process_group(backend, timeout=timedelta(hours=2), device_id=gpu)
 
 
 def sync_gradients(params: list[Any]) -> None:
@@ -195,8 +212,10 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-        if dist.is_initialized():
-            dist.all_reduce(p.grad)
+    if dist.is_initialized():
+        with common.in_few_tensors([p.grad for p in params]) as messages:
+            for message in messages:
+                dist.all_reduce(message)
 
 
 def main(cfg: Config) -> dict[str, Any]:

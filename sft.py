@@ -61,6 +61,7 @@ from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import loading, sharding
 from plainloop.models.decoder import LM
+from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
@@ -128,19 +129,8 @@ def train(cfg: Config, run: Run, model: LM, rows: Sequence[Row]) -> None:
         drawn = [rows[i] for i in numbers]
         count = sum(sum(row.taught) for row in drawn)
 
-        # 2. Gradient accumulation. This rank's share of the rows may not fit in memory at once, so
-        # take a micro-batch at a time: each `backward` adds to the gradient so far.
-        losses = []
-        for places in my_batches(cfg, model, drawn):
-            batch = [drawn[i] for i in places]
-            # `logprobs` does the shift by one place. The prompt is only read, and gets no log p.
-            prompts = [row.prompt_ids for row in batch]
-            logp = model.logprobs(prompts, [row.replies[0] for row in batch])
-            taught, _ = pad([row.taught for row in batch], model.device)  # (B, T), as logp is
-            loss = sft_loss(logp, taught.bool(), count)
-            loss.backward()
-            losses.append(loss.item())
-            del logp, loss  # free what is left of the graph before the next pass
+        # 2. The loss and its gradient, on this rank's share of the rows.
+        losses = accumulate_gradient(cfg, model, drawn, count)
 
         # 3. Sum over the ranks, cap the gradient's norm, and step. The cap keeps one odd batch from
         # undoing the run. If the norm is inf or NaN, the step would ruin the weights, so skip it.
@@ -156,6 +146,26 @@ def train(cfg: Config, run: Run, model: LM, rows: Sequence[Row]) -> None:
         run.end_step(metrics, [as_text(drawn[0])])
 
 
+@retried_if_out_of_memory
+def accumulate_gradient(cfg: Config, model: LM, rows: list[Row], count: int) -> list[float]:
+    """The rows may not fit in memory at once, so take a micro-batch at a time.
+
+    Each `backward` adds to the gradient so far. Returns each micro-batch's part of the loss.
+    """
+    losses = []
+    for places in my_batches(cfg, model, rows):
+        batch = [rows[i] for i in places]
+        # `logprobs` does the shift by one place. The prompt is only read, and gets no log p.
+        prompts = [row.prompt_ids for row in batch]
+        logp = model.logprobs(prompts, [row.replies[0] for row in batch])
+        taught, _ = pad([row.taught for row in batch], model.device)  # (B, T), as logp is
+        loss = sft_loss(logp, taught.bool(), count)
+        loss.backward()
+        losses.append(loss.item())
+        del logp, loss  # free what is left of the graph before the next pass
+    return losses
+
+
 def as_text(row: Row) -> Record:
     return {"prompt": row["prompt"], "completion": row["completion"]}
 
@@ -166,24 +176,28 @@ def as_text(row: Row) -> Record:
 POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fill the memory
 
 
-@torch.no_grad()
 def evaluate(cfg: Config, model: LM, rows: list[Row]) -> tuple[Record, list[Record]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
-    records: list[Record] = []
-    batches = [[rows[i] for i in places] for places in my_share(cfg, model, rows)]
-    with sharding.gathered(model):  # this matters only if shard=true
-        for batch in batches:
-            replies = [row.replies[0] for row in batch]
-            hidden = model.read([row.prompt_ids for row in batch], replies)
-            records += map(partial(score_row, model), batch, hidden.split(list(map(len, replies))))
-    records = gather(records)
-
+    records = gather(score_my_rows(cfg, model, rows))
     tokens = sum(record["tokens"] for record in records)
     metrics = {}
     for key in ("loss", "token_accuracy"):  # means over all tokens, so a long row counts for more
         metrics[key] = sum(record[key] * record["tokens"] for record in records) / tokens
     metrics["exact_match"] = averages(records)["exact_match"]
     return metrics | standard_errors(records, 1, ["exact_match"]), records
+
+
+@retried_if_out_of_memory
+@torch.no_grad()
+def score_my_rows(cfg: Config, model: LM, rows: list[Row]) -> list[Record]:
+    records: list[Record] = []
+    with sharding.gathered(model):  # this matters only if shard=true
+        for places in my_share(cfg, model, rows):
+            batch = [rows[i] for i in places]
+            replies = [row.replies[0] for row in batch]
+            hidden = model.read([row.prompt_ids for row in batch], replies)
+            records += map(partial(score_row, model), batch, hidden.split(list(map(len, replies))))
+    return records
 
 
 def score_row(model: LM, row: Row, hidden: Tensor) -> Record:
@@ -215,7 +229,9 @@ def init_distributed(device: torch.device) -> None:
     if "RANK" in os.environ and not dist.is_initialized():
         # NCCL carries tensors between GPUs. gloo carries all that lives on the CPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
+        # Told its GPU, NCCL connects now. A fault then shows at once, and not after a rollout.
+        gpu = device if device.type == "cuda" else None
+        dist.init_process_group(backend, timeout=timedelta(hours=2), device_id=gpu)
 
 
 def sync_gradients(params: list[Any]) -> None:
@@ -228,8 +244,10 @@ def sync_gradients(params: list[Any]) -> None:
     for p in params:
         if p.grad is None:  # this rank had no rows
             p.grad = torch.zeros_like(p)
-        if dist.is_initialized():
-            dist.all_reduce(p.grad)
+    if dist.is_initialized():
+        with common.in_few_tensors([p.grad for p in params]) as messages:
+            for message in messages:
+                dist.all_reduce(message)
 
 
 def main(cfg: Config) -> dict[str, Any]:

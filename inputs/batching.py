@@ -4,30 +4,54 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop.common import batches, rng
 from plainloop.inputs.row import Row
 from plainloop.models import sampler, sharding
 from plainloop.models.decoder import LM
-from plainloop.models.rows import micro_batches, pad
+from plainloop.models.recovery import retried_if_out_of_memory
+from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
+from plainloop.models.sizes import micro_batches
 from plainloop.plumbing.messages import progress
 from plainloop.plumbing.ranks import gather, shard
 
 
-def passes(cfg: Any, model: LM, tokens: dict[int, Any]) -> list[list[int]]:
+def passes(cfg: Any, model: LM, tokens: dict[int, Any]) -> Iterator[list[int]]:
     """Micro-batches. `tokens` has each row's prompt and replies under its number."""
     return micro_batches(model, tokens, cfg.micro_batch, cfg.micro_tokens)
 
 
-def completion_passes(cfg: Any, model: LM, completions: Sequence[Completion]) -> list[Any]:
-    """The completions in order, in lists that fit one pass of `model`."""
+def completion_batches(
+    cfg: Any, model: LM, completions: Sequence[Completion]
+) -> Iterator[list[int]]:
+    """The completions by their places, in lists that fit one pass: see sharding.each_pass."""
     tokens = {i: [one.prompt, one.ids] for i, one in enumerate(completions)}
-    return [[completions[i] for i in part] for part in passes(cfg, model, tokens)]
+    return sharding.each_pass(model, passes(cfg, model, tokens))
 
 
-def my_share(cfg: Any, model: LM, rows: Sequence[Row]) -> list[list[int]]:
+def completion_logprobs(
+    model: LM, completions: Sequence[Completion], batch: list[int], temperature: float
+) -> Tensor:
+    """log p of the tokens of `batch`: (B, T). T is that of the longest of all the completions."""
+    own = [completions[i] for i in batch]
+    logp = model.logprobs([one.prompt for one in own], [one.ids for one in own], temperature)
+    T = max(len(one.ids) for one in completions)
+    return F.pad(logp, (0, T - logp.size(1)))
+
+
+@retried_if_out_of_memory
+@torch.no_grad()
+def scored_by(cfg: Any, model: LM, completions: Sequence[Completion], temperature: float) -> Tensor:
+    """The same for all the completions, with no gradient: (completions, T)."""
+    batches = completion_batches(cfg, model, completions)
+    parts = [completion_logprobs(model, completions, batch, temperature) for batch in batches]
+    return torch.cat(parts) if parts else torch.zeros(0, 0, device=model.device)
+
+
+def my_share(cfg: Any, model: LM, rows: Sequence[Row]) -> Iterator[list[int]]:
     """This rank's share of the rows, by their places, in lists that fit one pass of `model`."""
     return passes(cfg, model, {i: [rows[i].prompt_ids, *rows[i].replies] for i in shard(len(rows))})
 
@@ -46,13 +70,18 @@ def reply_logprobs(model: LM, rows: Sequence[Row]) -> Tensor:
     return token_logp.sum(dim=1).view(len(rows), -1)
 
 
-@torch.no_grad()
 def all_logprobs(cfg: Any, model: LM, rows: Sequence[Row]) -> Tensor:
     """The same with no gradient. The ranks share the work, and each gets the whole result."""
+    return torch.tensor(gather(my_logprobs(cfg, model, rows)))
+
+
+@retried_if_out_of_memory
+@torch.no_grad()
+def my_logprobs(cfg: Any, model: LM, rows: Sequence[Row]) -> list[list[float]]:
     computed = []
     for batch in my_batches(cfg, model, rows):
         computed += reply_logprobs(model, [rows[i] for i in batch]).tolist()
-    return torch.tensor(gather(computed))
+    return computed
 
 
 def sample_replies(
@@ -96,7 +125,6 @@ def answer_rows(cfg: Any, model: LM, tokenizer: Any, rows: Sequence[Row]) -> lis
     return [{"prompt": row["prompt"], "completion": text} for row, text in texts]
 
 
-@torch.no_grad()
 def sequence_kl(
     cfg: Any, model: LM, reference: LM, completions: Sequence[Completion], temperature: float
 ) -> list[float]:
@@ -105,15 +133,7 @@ def sequence_kl(
     Averaged over completions that the model sampled, this estimates KL(p || p_ref) in nats for a
     whole completion: how far training has moved the model. Greedy text is scored at temperature 1.
     """
-    parts = completion_passes(cfg, model, completions)
-
-    def total_logprobs(scorer: LM) -> Tensor:
-        totals = []
-        for part in sharding.each_pass(scorer, parts):
-            prompts = [one.prompt for one in part]
-            logp = scorer.logprobs(prompts, [one.ids for one in part], temperature or 1)
-            mask, _ = pad([one.sampled for one in part], scorer.device)
-            totals += (logp * mask).sum(dim=1).tolist()
-        return torch.tensor(totals)
-
-    return (total_logprobs(model) - total_logprobs(reference)).tolist()
+    logp = scored_by(cfg, model, completions, temperature or 1)
+    ref_logp = scored_by(cfg, reference, completions, temperature or 1)
+    mask, _ = pad([one.sampled for one in completions], model.device)
+    return ((logp - ref_logp) * mask).sum(dim=1).tolist()

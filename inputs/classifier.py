@@ -17,6 +17,7 @@ from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row, as_messages
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
+from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.tokenizer import said
 from plainloop.plumbing.messages import UserError, read_json, require, told_as
 from plainloop.plumbing.ranks import compute_dtype, pick_device
@@ -38,6 +39,7 @@ def last_token_scores(model: LM, pad_id: int, rows: Sequence[Any]) -> Tensor:
     return saving.network(model).score(hidden.float()).view(len(rows), -1)
 
 
+@retried_if_out_of_memory
 @torch.no_grad()
 def score_replies(encoder: Encoder, model: LM, rows: Sequence[Row], replies: Sequence[Any]) -> Any:
     """The same for one reply to each row, as text or messages. A long one loses its start."""
@@ -104,7 +106,7 @@ def from_transformers(cfg: Any, source: str, column: int | None) -> Callable[...
     with told_as(f"transformers cannot load {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=compute_dtype(cfg.dtype, device, False), trust_remote_code=False
+            folder, dtype=compute_dtype(cfg.dtype, device, False), **hub.LOADING_RULES
         )
     model.eval().to(device)
     tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start

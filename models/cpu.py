@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from plainloop.models.decoder import Linear
@@ -35,7 +35,7 @@ halves = WeakIdKeyDictionary()  # a copy is slow to make, so it lives as long as
 def speed_up(model: Any) -> None:
     """Give the linear layers of a model on the CPU these products."""
     for layer in model.modules():
-        if type(layer) is Linear and layer.weight.numel() >= SMALLEST:
+        if type(layer) in (Linear, nn.Linear) and layer.weight.numel() >= SMALLEST:
             layer.__class__ = CpuLinear
 
 
@@ -66,12 +66,14 @@ class Product(torch.autograd.Function):
 class CpuLinear(Linear):
     product = Product.apply
 
-    def stacked(self, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    @classmethod
+    def stacked(cls, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        first = weights[0]
         # A trained weight would need a new copy for every rollout.
-        if HAS_FBGEMM and dtype == torch.float32 and not self.weight.requires_grad:
-            if self.weight not in halves:
-                halves[self.weight] = halved(weights)
-            if (half := halves[self.weight]) is not None:
+        if HAS_FBGEMM and dtype == torch.float32 and not first.requires_grad:
+            if first not in halves:
+                halves[first] = halved(weights)
+            if (half := halves[first]) is not None:
                 return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, half)
         return super().stacked(weights, dtype)
 

@@ -6,8 +6,8 @@
               x = x + mlp(norm(x))            each token is worked on alone
 
 One thing differs from the textbook. x is not (rows, tokens, width) with padding, but a flat list of
-tokens, (N, D), and the decoder does not know which row a token is in. It is handed a function that
-does, `attend`. So the same blocks serve training (rows.py) and sampling (sampler.py).
+tokens, (N, D), and the decoder does not know which row a token is in. The list's own `attend`
+does. So the same blocks serve training (rows.py) and sampling (kv_cache.py).
 
 Shapes: B rows, T tokens of a reply, N tokens in all, D hidden width, V vocabulary, H query heads,
 K key/value heads, E head width.
@@ -23,10 +23,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .rows import Ids, Rows, chunked_logprobs, compiled, pad
+from .fast_path import compiled
+from .kv_cache import KVCache
+from .logprobs import chunked_logprobs
+from .rows import Ids, Rows, Tokens, pad
+from .sizes import Sizes
 
 Config = dict[str, Any]  # the contents of a checkpoint's config.json
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> (N, H, E)
 
 
 class LM(nn.Module):
@@ -38,17 +41,23 @@ class LM(nn.Module):
     # Of the matrix products. Trained weights stay float32: bfloat16 would round a small step away.
     compute_dtype = torch.float32
     checkpointing = False  # recompute activations in the backward pass instead of keeping them
-    compiles = False  # use torch.compile, and CUDA graphs in the sampler
-    is_flat = True  # a model that cannot take a flat list brings its own `read` and `own_cache`
-    recordable = False  # it obeys the two rules of a CUDA graph: see sampler.py
+    is_flat = True  # a model that cannot take a flat list brings its own `read` and `new_cache`
+    is_recordable = True  # its decoding step obeys the two rules of a CUDA graph
+    is_sharded = False  # its weights are split over the ranks
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes = Sizes()
 
     def head_for_chunks(self) -> Any:
         return self.head
 
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
-        rows = Rows(prompts, replies, self.device)
-        return self.forward(rows.ids, rows.positions, rows.attend, rows.predictors)
+        return self.forward(Rows(prompts, replies, self.device))
+
+    def new_cache(self, prompts: list[Ids], max_new_tokens: int) -> Any:
+        return KVCache(self, prompts, max_new_tokens)
 
     def logprobs(
         self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
@@ -57,6 +66,11 @@ class LM(nn.Module):
         targets, mask = pad(replies, self.device)
         logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
         return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
+
+    @property
+    def recomputes(self) -> bool:
+        """Does this pass use activation checkpointing? One that would not fit otherwise does."""
+        return (self.checkpointing or self.sizes.now.recomputes) and torch.is_grad_enabled()
 
     @property
     def device(self) -> torch.device:
@@ -68,8 +82,6 @@ class LM(nn.Module):
 
 
 class Decoder(LM):
-    recordable = True
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -88,20 +100,20 @@ class Decoder(LM):
         # Not a buffer: casting the model to bfloat16 must not round the angles.
         self.frequencies = rope_frequencies(config)
 
-    def forward(self, ids: Tensor, positions: Tensor, attend: Attend, wanted: Tensor) -> Tensor:
-        """Token ids (N,) and their positions in their rows (N,) -> the `wanted` hidden states."""
-        self.frequencies = self.frequencies.to(ids.device)
-        angles = positions[:, None, None] * self.frequencies  # (N, 1, E / 2)
+    def forward(self, tokens: Tokens) -> Tensor:
+        """A flat list of N tokens -> the hidden states of its `predictors`."""
+        self.frequencies = self.frequencies.to(tokens.ids.device)  # a graph cannot copy them there
+        angles = tokens.positions[:, None, None] * self.frequencies  # (N, 1, E / 2)
         cos = angles.cos().tile(2)  # (N, 1, E)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
         turn = (cos, sin)
 
-        x = self.model.embed_tokens(ids).float()
+        x = self.model.embed_tokens(tokens.ids).float()
         for i, block in enumerate(self.model.layers):
             # No block reads the last one's output, so most of a prompt can skip its second half.
-            kept = wanted if block is self.model.layers[-1] else None
-            inputs = (x, turn, partial(attend, i), kept, self.compute_dtype, self.compiles)
-            if self.checkpointing and torch.is_grad_enabled():
+            kept = tokens.predictors if block is self.model.layers[-1] else None
+            inputs = (x, turn, partial(tokens.attend, i), kept, self.compute_dtype)
+            if self.recomputes:
                 # Activation checkpointing: keep only the block's input, and run it again later.
                 x = checkpoint(block, *inputs, use_reentrant=False)
             else:
@@ -127,24 +139,24 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config["hidden_size"], config)
         self.mlp = MLP(config)
 
-    def forward(
-        self, x: Tensor, turn: Any, attend: Any, kept: Any, dtype: torch.dtype, compiles: bool
-    ) -> Tensor:
+    def forward(self, x: Tensor, turn: Any, attend: Any, kept: Any, dtype: torch.dtype) -> Tensor:
         # Only `attend` knows of rows. The halves around it see just N tokens, so one compiled
         # version of each serves every block and every batch.
-        q, k, v = compiled(Block.before_attention, compiles)(self, x, turn, dtype)
+        q, k, v = self.before_attention(x, turn, dtype)
         y = attend(q, k, v)
         if kept is not None:
             x = x.index_select(0, kept)
             y = y.index_select(0, kept)
-        return compiled(Block.after_attention, compiles)(self, x, y)
+        return self.after_attention(x, y)
 
+    @compiled
     def before_attention(self, x: Tensor, turn: Any, dtype: torch.dtype) -> Sequence[Tensor]:
         q, k, v = self.self_attn(self.input_layernorm(x).to(dtype))
         q = rotate(q, *turn).to(dtype)
         k = rotate(k, *turn).to(dtype)
         return q, k, v
 
+    @compiled
     def after_attention(self, x: Tensor, y: Tensor) -> Tensor:
         x = x + self.self_attn.o_proj(y.flatten(1))
         return x + self.mlp(self.post_attention_layernorm(x).to(y.dtype))
@@ -152,6 +164,8 @@ class Block(nn.Module):
 
 class Attention(nn.Module):
     """Attention's weights. Several query heads may share a key/value head (GQA)."""
+
+    projections = ("q_proj", "k_proj", "v_proj")  # the layers that `project` runs
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -183,6 +197,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     """SwiGLU: down(silu(gate(x)) * up(x))."""
 
+    projections = ("gate_proj", "up_proj")
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         width = config["hidden_size"]
@@ -211,10 +227,11 @@ class Linear(nn.Linear):
         y = self.product(x, self.weight)
         return y if self.bias is None else y + self.bias.to(x.dtype)
 
-    def stacked(self, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    @classmethod
+    def stacked(cls, weights: list[Tensor], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """For the sampler: one product with all these weights, which are cast now and for good."""
-        weight = (torch.cat(weights) if len(weights) > 1 else self.weight).to(dtype)
-        return lambda x: self.product(x, weight)
+        weight = (torch.cat(weights) if len(weights) > 1 else weights[0]).to(dtype)
+        return lambda x: cls.product(x, weight)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -35,6 +35,10 @@ PROMPT_KEYS = "chat system_prompt prompt_template completion_template chat_templ
 SMALL_FILES = ("config.json", "adapter_config.json", PROMPT_FILE, *TOKENIZER_FILES)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
+# For every model that transformers loads for us. It runs no code that came with a checkpoint, and
+# swaps in no kernels from the hub: those need the network, and some have no backward pass.
+LOADING_RULES: dict[str, Any] = {"trust_remote_code": False, "use_kernels": False}
+
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")  # organisation/name@revision
 
 

@@ -21,10 +21,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from plainloop.models import cpu, hub, lora, saving, sharding, tiny, transformers_lm
+from plainloop.models import cpu, four_bits, hub, lora, saving, sharding, tiny, transformers_loading
 from plainloop.models.decoder import LM, Decoder, rope_settings
-from plainloop.models.rows import CPU_MEMORY
+from plainloop.models.memory import CPU_MEMORY
+from plainloop.models.probe import probe
 from plainloop.models.tokenizer import CharTokenizer, HFTokenizer, Tokenizer
+from plainloop.models.transformers_lm import TransformersLM
 from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
 from plainloop.plumbing.messages import (
@@ -74,10 +76,11 @@ class LMConfig(RunConfig):
     # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
     chat_template_kwargs: Shaping[dict[str, Any]] = field(default_factory=dict)
     micro_batch: Free[Count] = 1024  # the most rows in one pass on each rank; it only bounds memory
-    # the most tokens in one pass on each rank; it only bounds memory. null: as many as fill a third
-    # of a GPU's spare memory, or about 0.7 GiB on a CPU
+    # the most tokens in one pass on each rank; it only bounds memory. null: as many as are
+    # measured to fill 45% of a GPU's spare memory, or 0.9 GiB on a CPU
     micro_tokens: Free[Count | None] = None
-    # torch.compile, and CUDA graphs in the sampler; auto is true on CUDA
+    # torch.compile; auto is true on CUDA in a run of 100 steps or more. false also turns off the
+    # sampler's CUDA graphs
     compile: Free[Literal["auto", "true", "false"]] = "auto"
 
     # A script sets these. They are no keys.
@@ -126,6 +129,8 @@ class TuningKeys:
     lora_dropout: Fraction = 0.0
     # nf4 is QLoRA: the frozen weights are kept in 4 bits; needs LoRA and the bitsandbytes extra
     quantize: Literal["none", "nf4"] = "none"
+    # with quantize=nf4, a mixture's experts are kept in 4 bits too; false is faster, if they fit
+    quantize_experts: bool = True
     # recompute activations in the backward pass: slower, far less memory
     activation_checkpointing: Training[bool] = False
     # the most completions decoded at once on each rank; fewer are, if their KV cache would not fit
@@ -164,7 +169,7 @@ def load_tokenizer(cfg: LMConfig, task: Any) -> Tokenizer:
         )
     if in_4_bits(cfg, config):
         refuse_with_4_bits(cfg, base, config)
-    if 0 < (limit := transformers_lm.longrope_limit(config)) < tokenizer.context:
+    if 0 < (limit := transformers_loading.longrope_limit(config)) < tokenizer.context:
         say(f"{cfg.model} is held to {limit} tokens, because of LongRoPE: see docs/models.md")
         tokenizer.context = limit
 
@@ -187,7 +192,7 @@ def read_config(name: str, adapter: str = "") -> dict[str, Any]:
             f"model: {name} has no config.json. For a run's result, name its final/ or export/"
         )
     config = read_json(path)
-    is_readable = transformers_lm.is_mxfp4(config) or transformers_lm.is_4bit(config)
+    is_readable = transformers_loading.is_mxfp4(config) or transformers_loading.is_4bit(config)
     if config.get("quantization_config") and not is_readable:
         how = f": model=BASE adapter={adapter}" if adapter else ""
         raise UserError(
@@ -202,7 +207,7 @@ def is_classifier(config: dict[str, Any]) -> bool:
 
 
 def in_4_bits(cfg: Any, config: dict[str, Any]) -> bool:
-    return getattr(cfg, "quantize", "") == "nf4" or transformers_lm.is_4bit(config)
+    return getattr(cfg, "quantize", "") == "nf4" or transformers_loading.is_4bit(config)
 
 
 def refuse_with_4_bits(cfg: Any, base: str, config: dict[str, Any]) -> None:
@@ -213,9 +218,9 @@ def refuse_with_4_bits(cfg: Any, base: str, config: dict[str, Any]) -> None:
         "shard=false": keys.get("shard"),
         "a real checkpoint, not a tiny model": is_tiny,
         "empty vllm_urls: the servers would sample from other weights": keys.get("vllm_urls"),
-        "weights that are not in MXFP4": transformers_lm.is_mxfp4(config),
+        "weights that are not in MXFP4": transformers_loading.is_mxfp4(config),
     }
-    if transformers_lm.is_4bit(config):
+    if transformers_loading.is_4bit(config):
         refuse_any(f"model: {base} is stored in 4 bits, and needs", needs)
     refuse_any("quantize=nf4 needs", needs)
     for package in ("bitsandbytes", "accelerate"):
@@ -226,6 +231,7 @@ def refuse_with_shards(cfg: Any, adapter: str, config: dict[str, Any]) -> None:
     needs = {
         "lora_rank=0: an adapter has next to nothing to split": cfg.lora_rank > 0,
         "whole weights: merge the adapter with mode=export, and name export/": adapter,
+        "torch 2.9 or later": torch.__version__ < "2.9",
         "optimizer=adamw, since the others need whole tensors": cfg.optimizer != "adamw",
         f"Llama, Qwen2 or Qwen3, but this model has {unsupported(config)}": unsupported(config),
     }
@@ -338,10 +344,14 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
 
     model: Any
     if is_4bit or (unsupported(config) and not is_lstm):
-        hf = transformers_lm.from_pretrained(folder, config, stored, device, is_4bit)
+        nf4_experts = is_tuned and cfg.quantize == "nf4" and cfg.quantize_experts
+        hf = transformers_loading.from_pretrained(
+            folder, config, stored, device, is_4bit, nf4_experts
+        )
         if is_4bit and cfg.mode == "export":
-            hf = hf.dequantize(stored)  # the adapter was trained on these values, not the originals
-        model = transformers_lm.TransformersLM(hf, config, stored)
+            hf = four_bits.dequantised(hf, stored)  # the adapter was trained on these values
+        model = TransformersLM(hf, config, stored)
+        probe(model)
         model.follow_stored_run(cfg.run_folder.checkpoints().values())
     elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
         model = tiny.build(config)
@@ -350,15 +360,15 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
     else:
         model = empty_network(folder, config)
         if is_sharded:
-            sharding.load(model, weights_for(model, files), device, products)
-        else:
-            for placeholder, tensor in weights_for(model, files):
-                torch.utils.swap_tensors(placeholder, nn.Parameter(tensor.to(stored)))
+            model.compute_dtype = products
+            model.checkpointing = cfg.activation_checkpointing
+            sharding.load(model, weights_for(model, files), device)
+            return model
+        # Each weight goes straight to the device, so the host never holds the whole model.
+        for placeholder, tensor in weights_for(model, files):
+            torch.utils.swap_tensors(placeholder, nn.Parameter(tensor.to(device, stored)))
     model.compute_dtype = products
-    model.compiles = cfg.compile == "true" or (cfg.compile == "auto" and device.type == "cuda")
     model.checkpointing = is_tuned and cfg.activation_checkpointing
-    if is_sharded:
-        return model
 
     if cfg.gives_scores:
         add_score(model, files)
@@ -374,7 +384,9 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
     if is_tuned and not trains_all and not adapter:
         add_adapter(cfg, saving.network(model), towers)
 
-    if device.type == "cpu" and not model.compiles and isinstance(model, Decoder):
+    if device.type == "cpu" and isinstance(model, TransformersLM) and products == torch.float32:
+        cpu.speed_up(model)
+    if device.type == "cpu" and isinstance(model, Decoder) and cfg.compile != "true":
         cpu.speed_up(model)
         if cfg.mode != "export":
             store_as_published(model)
@@ -451,7 +463,7 @@ def add_adapter(cfg: Any, network: nn.Module, towers: Sequence[str] = ()) -> Non
 
 def load_adapter(network: nn.Module, adapter: str) -> None:
     [file] = hub.weight_files(adapter, "adapter")
-    rename = transformers_lm.renamer(list(lora.linear_layers(network)))
+    rename = transformers_loading.renamer(list(lora.linear_layers(network)))
     try:
         lora.load_adapter(network, file.parent, rename)
     except (KeyError, ValueError, SafetensorError) as error:

@@ -1,8 +1,8 @@
-"""The plain path, for a model that cannot take a flat list of tokens. Skip this on a first reading.
+"""The path for a model of transformers that cannot take a flat list. Skip this on a first reading.
 
-A sliding window, a cap on the scores, attention sinks and layers with a state (Mamba, linear
-attention, an LSTM) all need each row by itself, from its start. So such a model reads padded rows,
-and the loss reads a prompt once for each of its replies.
+None of the tested families needs it. It serves what has no hook for its attention (BLOOM, GPT-Neo),
+or mixes tokens in a way that flat_layers.py does not know. Such a model reads padded rows, and the
+loss reads a prompt once for each of its replies.
 
 Shapes: B rows, T tokens, N reply tokens, D hidden width.
 """
@@ -12,68 +12,87 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from plainloop.models.decoder import LM
+from plainloop.models import sizes
 from plainloop.models.rows import Ids, pad, rectangles
+from plainloop.plumbing.messages import require
 
 
-class Padded(LM):
-    """A model adds `head` and the first three methods."""
-
-    is_flat = False
-
-    def read_whole(self, ids: Tensor) -> Tensor:
-        """(B, T) -> (B, T, D). Padding is on the right, where no real token sees it."""
-        raise NotImplementedError
-
-    def read_on(self, ids: Tensor, mask: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """Read `ids` (B, T) after what `state` has read: the last hidden state, and a new state.
-
-        `mask` covers all the tokens so far. It is False on padding, which is on the left.
-        """
-        raise NotImplementedError
-
-    def select(self, state: Any, rows: Tensor) -> Any:
-        """The state of these rows, which may repeat."""
-        raise NotImplementedError
-
-    def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
-        rows = [[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)]
-        predictors = {}
-        for group in rectangles([len(row) for row in rows], math.inf):
-            ids, _ = pad([rows[i] for i in group], self.device)
-            for i, hidden in zip(group, self.read_whole(ids), strict=True):
-                predictors[i] = hidden[len(prompts[i]) - 1 : len(rows[i])]
-        return torch.cat([predictors[i] for i in range(len(rows))])
-
-    @property
-    def own_cache(self) -> type["OwnCache"]:
-        return OwnCache
+def read(model: Any, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
+    """`LM.read`, on padded rows: (N, D)."""
+    rows = [[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)]
+    predictors = {}
+    for group in rectangles([len(row) for row in rows]):
+        ids, _ = pad([rows[i] for i in group], model.device)
+        for i, hidden in zip(group, model.read_whole(ids), strict=True):
+            predictors[i] = hidden[len(prompts[i]) - 1 : len(rows[i])]
+    return torch.cat([predictors[i] for i in range(len(rows))])
 
 
-class OwnCache:
-    """The sampler's KVCache, but on the model's own state."""
+class PaddedCache:
+    """The sampler's KVCache, on a cache of transformers' own."""
 
-    def __init__(self, model: Padded, prompts: list[Ids], max_new_tokens: int) -> None:
+    def __init__(self, model: Any, prompts: list[Ids], max_new_tokens: int) -> None:
         self.model = model
         self.prompts = [tuple(prompt) for prompt in prompts]
+        self.room = max(map(len, prompts)) + max_new_tokens
 
     def prefill(self) -> Tensor:
+        self.state = self.empty_state()
+        # Pad on the left, so that every prompt ends where its reply begins. Padding takes up no
+        # position, or a short prompt would seem to begin in mid-text.
         distinct = {prompt: n for n, prompt in enumerate(dict.fromkeys(self.prompts))}
-        # Pad on the left, so that every prompt ends where its reply begins.
-        ids, mask = pad([prompt[::-1] for prompt in distinct], self.model.device)
-        self.mask = mask.flip(1)
-        hidden, self.state = self.model.read_on(ids.flip(1), self.mask, None)
+        ids, mask = [x.flip(1) for x in pad([p[::-1] for p in distinct], self.model.device)]
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        self.mask = mask.long()
+        hidden = self.read(ids, positions)
+        if self.model.is_recordable:  # the mask has its final size too. Causality hides the rest
+            self.mask = F.pad(self.mask, (0, self.room - ids.size(1)), value=1)
+        self.positions = positions[:, -1:]
+
         owners = torch.tensor([distinct[prompt] for prompt in self.prompts], device=ids.device)
         self.keep(owners)
         return hidden[owners]
 
+    def empty_state(self) -> Any:
+        """Of fixed size, as a CUDA graph needs it. But a few models take only one that grows."""
+        caches = require("transformers.cache_utils", "hf")
+        if not self.model.is_recordable:
+            return caches.DynamicCache(config=self.model.hf.config)
+        state = caches.StaticCache(self.model.hf.config, self.room)
+        for i, layer in enumerate(state.layers):
+            # A layer with a window counts in Python, which a graph cannot replay. A plain one will
+            # do, since the mask has the window too.
+            if type(layer) is caches.StaticSlidingWindowLayer:
+                state.layers[i] = caches.StaticLayer(self.room)
+        return state
+
     def feed(self, tokens: Tensor) -> Tensor:
-        self.mask = torch.cat([self.mask, self.mask[:, -1:]], dim=1)
-        hidden, self.state = self.model.read_on(tokens[:, None], self.mask, self.state)
-        return hidden
+        if not self.model.is_recordable:
+            self.mask = F.pad(self.mask, (0, 1), value=1)
+        self.positions += 1
+        return self.read(tokens[:, None], self.positions)
+
+    def read(self, ids: Tensor, positions: Tensor) -> Tensor:
+        inputs = {"attention_mask": self.mask, "cache": self.state}
+        return self.model.run_body(ids, positions, self.room - 1, **inputs)[:, -1]
 
     def keep(self, rows: Tensor) -> None:
-        self.state = self.model.select(self.state, rows)
+        self.state.reorder_cache(rows)
         self.mask = self.mask[rows]
+        self.positions = self.positions[rows]
+
+    def parts(self) -> list[tuple[int, float]]:
+        """As KVCache's, for a cache of one row."""
+        # All prompts are read in one pass, so count what a block makes of each token as well.
+        blocks = self.model.config["num_hidden_layers"]
+        parts = [(int(sizes.cost_of(self.model).token / blocks), math.inf)]
+        for layer in self.state.layers:
+            for name, value in vars(layer).items():
+                held = sum(x.nbytes for x in tree_leaves(value) if isinstance(x, Tensor))
+                is_by_token = name in ("keys", "values")
+                parts.append((held // self.mask.size(1), math.inf) if is_by_token else (held, 1))
+        return parts

@@ -7,13 +7,10 @@ phases:
     prefill    read the prompts, each once, and put their keys and values in the cache
     decode     feed in one token for each row, and draw the next
 
-A decoding step is a thousand small operations, and a GPU does each faster than Python can launch
-it. A CUDA graph records the launches once, and replays them all with one call. It replays nothing
-else, so a step must obey two rules: write only into tensors that exist already, and never ask the
-device for a value. That is why even the count of steps, t, is a tensor.
+On a GPU a decoding step is recorded once and then replayed, so it must obey the two rules of
+fast_path.py. That is why even the count of steps, t, is a tensor.
 
-Read `generate`, then `decode`. Shapes: B rows, D hidden width, V vocabulary, H query heads,
-K key/value heads, E head width.
+Read `generate`, then `decode`. Shapes: B rows, D hidden width, V vocabulary.
 """
 
 import itertools
@@ -21,26 +18,19 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import lora
-from .decoder import LM, Decoder, RMSNorm, head_sizes
-from .rows import (
-    Ids,
-    Rows,
-    compiled,
-    flash,
-    has_flash,
-    joined,
-    micro_batches,
-    rectangles,
-    spare_memory,
-)
+from . import fast_path, memory, sizes
+from .decoder import LM
+from .fast_path import compiled, switches
+from .rows import Ids, joined, rectangles
+from .sampling_copy import sampling_copy
 
 FREE = -1  # in place of a token that a tool has written: the model may choose
 TOKENS_PER_LOOK = 16  # asking a GPU which rows have ended makes us wait for it, so ask seldom
@@ -61,6 +51,14 @@ class Completion:
     prompt: Ids = ()  # the ids that it continues
 
 
+class Request(NamedTuple):
+    """One row to sample, with all of its randomness, so that a second attempt draws the same."""
+
+    prompt: Ids
+    offsets: np.ndarray | None  # (1, V) what it adds to its logits
+    seed: int
+
+
 @torch.inference_mode()
 def generate(
     model: LM,
@@ -68,72 +66,124 @@ def generate(
     prompts: Sequence[Ids],
     rngs: Sequence[np.random.Generator],  # one for each row, so no row depends on its batch
     max_new_tokens: int,
-    **options: Any,  # temperature, top_p, noise and tools: see `decode`
-) -> list[Completion]:
-    """Continue each prompt, until an end token or the length cap."""
-    model = sampling_copy(model)
-    # The cache has a key and a value for each token in each layer. It may fill a third of memory.
-    _, K, E = head_sizes(model.config)
-    bytes_a_token = 2 * model.config["num_hidden_layers"] * K * E * model.compute_dtype.itemsize
-    most_tokens = spare_memory(model.device) // 3 // bytes_a_token
-
-    # Usually all rows make one batch. A very long prompt goes apart, to spare the rest padding.
-    completions: dict[int, Completion] = {}
-    for batch in rectangles([len(prompt) + max_new_tokens for prompt in prompts], most_tokens):
-        own = [prompts[i] for i in batch]
-        drawn = decode(model, tokenizer, own, [rngs[i] for i in batch], max_new_tokens, **options)
-        completions.update(zip(batch, drawn, strict=True))
-    return [completions[i] for i in range(len(prompts))]
-
-
-def decode(
-    model: Any,
-    tokenizer: Any,
-    prompts: list[Ids],
-    rngs: list[np.random.Generator],
-    max_new_tokens: int,
     temperature: float = 1.0,  # 0 is greedy
     top_p: float = 1.0,
     noise: float = 0.0,  # the std of a random offset that a row adds to its logits throughout
     tools: Any = None,  # makes a row's session, through which it can call tools
 ) -> list[Completion]:
-    """The decoding loop: one token for every row at a time."""
-    B = len(prompts)
-    device = model.device
-    cache = (KVCache if model.is_flat else model.own_cache)(model, prompts, max_new_tokens)
-    sessions: Any = [tools() if tools else None for _ in prompts]
+    """Continue each prompt, until an end token or the length cap."""
+    requests = []
+    for prompt, rng in zip(prompts, rngs, strict=True):
+        offsets = noise * rng.standard_normal((1, model.vocab_size), np.float32) if noise else None
+        requests.append(Request(prompt, offsets, int(rng.integers(1 << 32))))
+    lengths = [len(prompt) + max_new_tokens for prompt in prompts]
+    measure(model)
+    policy = sampling_copy(model)
 
-    # All the tensors that a step reads and writes.
-    offsets = torch.zeros(B, 1, device=device)
-    if noise:
-        normal = [rng.standard_normal((1, model.vocab_size), np.float32) for rng in rngs]
-        offsets = noise * joined(normal, device)
-    seeds = torch.tensor([rng.integers(1 << 32) for rng in rngs], device=device)
-    end_ids = torch.tensor(tokenizer.eos_ids, device=device)
-    forced = torch.full_like(seeds, FREE)
-    live = torch.arange(B, device=device)  # the rows that are still in the cache
-    t = live.new_zeros(1)
-    ids = torch.full((B, max_new_tokens), FREE, device=device)  # filled in a column at a time
-    logprobs, entropies = torch.zeros(2, B, max_new_tokens, device=device)
-    pick = compiled(choose, model.compiles)
+    completions: dict[int, Completion] = {}
+    while waiting := [i for i in range(len(prompts)) if i not in completions]:
+        batch = next_batch(model, {i: lengths[i] for i in waiting})
+        own = [requests[i] for i in batch]
+        start = partial(Decoding, policy, own, max_new_tokens, temperature, top_p)
+        try:
+            if model not in switches.checked and max_new_tokens >= CHECKED_TOKENS:
+                check_fast_path(model, start)
+            completions.update(zip(batch, decode(start(), tokenizer, tools), strict=True))
+            continue
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+        switches.latest_graph = None
+        memory.release(model.device)
+        sizes.halve_cache(model, len(batch), lengths[batch[-1]])
+    return [completions[i] for i in range(len(prompts))]
 
-    def write_next(hidden: Tensor) -> None:
-        logits = model.head(hidden) + offsets[live]  # which also makes them float32
-        drawn = pick(logits, forced[live], seeds[live], t, temperature, top_p)
-        ids[live, t], logprobs[live, t], entropies[live, t] = drawn
+
+def measure(model: LM) -> None:
+    """Find out, once, what a token takes in the prefill and what a row takes in the cache."""
+    sizes.cost_of(model)
+    if not model.sizes.cache_parts:
+        cache = model.new_cache([[0]], 1)
+        cache.prefill()
+        logits = (4 * 4 * model.vocab_size, 1)  # `choose` holds about four copies, in float32
+        model.sizes.cache_parts = [*cache.parts(), logits]
+
+
+def next_batch(model: LM, lengths: dict[int, int]) -> list[int]:
+    """Usually all rows make one batch. A very long one goes apart, to spare the rest padding."""
+    budget = sizes.cache_budget(model)
+    batches = rectangles(
+        list(lengths.values()), fits=lambda *size: sizes.cache_bytes(model, *size) <= budget
+    )
+    numbers = list(lengths)
+    return [numbers[n] for n in batches[0]]
+
+
+class Decoding:
+    """A batch of rows that are being written, and all the tensors that a step reads and writes."""
+
+    def __init__(
+        self, model: LM, rows: list[Request], max_new_tokens: int, temperature: float, top_p: float
+    ) -> None:
+        B = len(rows)
+        device = model.device
+        self.model = model
+        self.prompts = [row.prompt for row in rows]
+        self.temperature = temperature
+        self.top_p = top_p
+        self.cache = model.new_cache(self.prompts, max_new_tokens)
+        self.offsets = None
+        if rows[0].offsets is not None:
+            self.offsets = joined([row.offsets for row in rows], device)
+        self.seeds = torch.tensor([row.seed for row in rows], device=device)
+        self.forced = torch.full_like(self.seeds, FREE)
+        self.live = torch.arange(B, device=device)  # the rows that are still in the cache
+        self.t = self.live.new_zeros(1)  # how many tokens each row has written
+        # These three are filled in a column at a time.
+        self.ids = torch.full((B, max_new_tokens), FREE, device=device)
+        self.logprobs, self.entropies = torch.zeros(2, B, max_new_tokens, device=device)
+
+    @property
+    def records(self) -> bool:
+        is_worth_it = self.ids.size(1) >= CHECKED_TOKENS
+        return switches.records and self.ids.is_cuda and is_worth_it and self.model.is_recordable
+
+    def prefill(self) -> None:
+        self.write_next(self.cache.prefill())
+
+    def step(self) -> None:
+        self.write_next(self.cache.feed(self.ids[self.live, self.t - 1]))
+
+    def write_next(self, hidden: Tensor) -> None:
+        live = self.live
+        t = self.t
+        logits = self.model.head(hidden)
+        if self.offsets is not None:
+            logits = logits + self.offsets[live]
+        drawn = choose(logits, self.forced[live], self.seeds[live], t, self.temperature, self.top_p)
+        self.ids[live, t], self.logprobs[live, t], self.entropies[live, t] = drawn
         t.add_(1)
 
-    def step() -> None:
-        write_next(cache.feed(ids[live, t - 1]))
+    def keep(self, rows: Tensor) -> None:
+        self.cache.keep(rows)
+        self.live = self.live[rows]
 
-    write_next(cache.prefill())
+
+def decode(batch: Decoding, tokenizer: Any, tools: Any) -> list[Completion]:
+    """The decoding loop: one token for every row at a time."""
+    ids = batch.ids
+    max_new_tokens = ids.size(1)
+    end_ids = torch.tensor(tokenizer.eos_ids, device=ids.device)
+    sessions: Any = [tools() if tools else None for _ in batch.prompts]
+
+    batch.prefill()
     replay = None
     for written in range(1, max_new_tokens + 1):
         # 1. A row's session sees each token, and calls a tool if it is time to. The tool's result
         # is then fed in, a token a step, in place of the row's own draws.
         if tools:
             latest = zip(sessions, ids[:, written - 1].tolist(), strict=True)
-            forced.copy_(torch.tensor([session.next(token) for session, token in latest]))
+            batch.forced.copy_(torch.tensor([session.next(token) for session, token in latest]))
 
         # 2. Stop at the cap, or when every row has ended. Dropping the rows that have ended copies
         # the cache and needs a new graph, so wait for a third of them. Until then they go on
@@ -141,38 +191,34 @@ def decode(
         if written == max_new_tokens:
             break
         if ids.is_cpu or written % TOKENS_PER_LOOK == 0:
-            ended = torch.isin(ids[live, :written], end_ids).any(dim=1)
+            ended = torch.isin(ids[batch.live, :written], end_ids).any(dim=1)
             going = (~ended).nonzero()[:, 0]
             if not len(going):
                 break
-            if len(going) <= len(live) * 2 / 3:
-                cache.keep(going)
-                live = live[going]
+            if len(going) <= len(batch.live) * 2 / 3:
+                batch.keep(going)
                 replay = None
 
         # 3. One step. With new shapes it runs as written, which compiles it, and is then recorded.
         if replay:
             replay()
         else:
-            step()
-            replay = record(step) if ids.is_cuda and model.compiles and model.recordable else step
+            batch.step()
+            replay = recorded(batch) if batch.records else batch.step
 
-    rows = zip(prompts, ids.tolist(), logprobs.tolist(), entropies.tolist(), sessions, strict=True)
-    return [completion(tokenizer, *row) for row in rows]
-
-
-latest_graph: list[Any] = []  # a new graph takes over its memory; else each would take more
+    columns = (ids.tolist(), batch.logprobs.tolist(), batch.entropies.tolist(), sessions)
+    return [completion(tokenizer, *row) for row in zip(batch.prompts, *columns, strict=True)]
 
 
-def record(step: Callable[[], None]) -> Callable[[], None]:
-    """A function that launches what `step` does. Recording launches nothing."""
-    graph = torch.cuda.CUDAGraph()
-    pool = latest_graph[0].pool() if latest_graph else None
-    # "thread_local" lets other threads, such as NCCL's, go on using the GPU meanwhile.
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-        step()
-    latest_graph[:] = [graph]
-    return graph.replay
+def recorded(batch: Decoding) -> Callable[[], None]:
+    """The step as a CUDA graph, or as it is if that fails."""
+    try:
+        return fast_path.record(batch.step)
+    except Exception as error:
+        if memory.is_out_of_memory(error):
+            raise
+        fast_path.stop_recording(error)
+        return batch.step
 
 
 def completion(
@@ -197,82 +243,57 @@ def completion(
 
 
 # --------------------------------------------------------------------------------------------------
-# The KV cache
+# The check. A graph or a compiled kernel that is wrong raises no error, and just samples from
+# another policy. So a run writes the first few tokens of its first batch both ways, and compares.
+
+# One from the prefill, two from steps that run as written, and two from a graph. It takes a second
+# replay to show what a graph has frozen, such as a count that was kept in Python.
+CHECKED_TOKENS = 5
+# The mean gap in log p that rounding can explain, by the dtype of the products.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
-class KVCache:
-    """Each row has `room` places for keys and values, of which it has filled the first few."""
+def check_fast_path(model: LM, start: Callable[[], Decoding]) -> None:
+    """Switch off whatever does not give the eager step's results."""
+    fast = start()
+    if not (switches.compiles or fast.records):
+        return
+    with fast_path.using(compiles=False, records=False):
+        eager = start()
+        eager.prefill()
+        for _ in range(CHECKED_TOKENS - 1):
+            eager.step()
+    del eager.cache  # there may be room for only one
 
-    def __init__(self, model: LM, prompts: list[Ids], max_new_tokens: int) -> None:
-        self.model = model
-        self.prompts = prompts
-        lengths = list(map(len, prompts))
-        self.room = max(lengths) + max_new_tokens
-        self.layers: dict[int, Tensor] = {}  # keys and values: (2, K, B, room, E)
-        self.lengths = torch.tensor(lengths, device=model.device).int()
+    def write(t: int, step: Callable[[], None]) -> None:
+        fast.forced.copy_(eager.ids[:, t])  # or rounding could tip a draw, and the rows would part
+        step()
 
-    def write(self, layer: int, places: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Returns the layer's cache as a flat list of places: (2, B * room, K, E)."""
-        flat = self.layers[layer].flatten(2, 3).transpose(1, 2)
-        return flat.index_copy_(1, places, torch.stack([k, v]))
+    write(0, fast.prefill)
+    write(1, fast.step)
+    replay = fast.step
+    if fast.records:
+        try:
+            with fast_path.forbidding_syncs():
+                write(2, fast.step)
+            replay = fast_path.record(fast.step)
+            write(3, replay)
+        except Exception as error:
+            if memory.is_out_of_memory(error):
+                raise
+            return fast_path.stop_recording(error)
+    else:
+        write(2, replay)
+        write(3, replay)
+    write(4, replay)
 
-    def prefill(self) -> Tensor:
-        """Read the prompts. Returns the hidden state at the end of each: (B, D)."""
-        batches = micro_batches(self.model, {b: [p] for b, p in enumerate(self.prompts)})
-        return torch.cat([self.read_prompts(batch) for batch in batches])
-
-    def read_prompts(self, batch: list[int]) -> Tensor:
-        device = self.model.device
-        prompts = [tuple(self.prompts[b]) for b in batch]
-        rows = Rows(prompts, [[0]] * len(batch), device)  # a reply's only token is never fed in
-        # A prompt is read once, and its keys and values are copied to each of its rows.
-        sources = joined([rows.prompt_places[prompt] for prompt in prompts], device)
-        own_places = [b * self.room + np.arange(len(self.prompts[b])) for b in batch]
-        places = joined(own_places, device)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if layer not in self.layers:
-                _, K, E = k.shape
-                self.layers[layer] = k.new_zeros(2, K, len(self.prompts), self.room, E)
-            self.write(layer, places, k[sources], v[sources])
-            return rows.attend(layer, q, k, v)
-
-        return self.model(rows.ids, rows.positions, attend, rows.predictors)
-
-    def feed(self, tokens: Tensor) -> Tensor:
-        """Read one more token for each row: (B,) -> (B, D)."""
-        B = len(tokens)
-        self.lengths += 1
-        positions = self.lengths - 1
-        q_starts = torch.arange(B + 1, device=tokens.device).int()
-        k_starts = q_starts * self.room
-        places = (k_starts[:-1] + positions).long()
-
-        # Without FlashAttention, a mask hides the empty places. Only a CPU may look how many of
-        # them are empty in every row.
-        seen = int(self.lengths.max()) if tokens.is_cpu else self.room
-        is_filled = torch.arange(seen, device=tokens.device) < self.lengths.view(B, 1, 1)
-        mask = is_filled.log()  # 0, or -inf
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.write(layer, places, k, v)
-            if has_flash(q):
-                return flash(q, keys, values, q_starts, k_starts, 1, self.room, self.lengths)
-
-            keys, values = self.layers[layer][..., :seen, :]  # (K, B, seen, E)
-            # The heads that share a key act as its queries: (K, B, H / K, E).
-            grouped = q.unflatten(1, (k.size(1), -1)).transpose(0, 1)
-            scores = (grouped / q.size(2) ** 0.5) @ keys.mT
-            shares = scores.add_(mask).softmax(dim=-1)
-            return (shares @ values).transpose(0, 1).flatten(1, 2)
-
-        return self.model(tokens, positions, attend, q_starts[:-1])
-
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows alone. Copying a layer at a time never needs two whole caches."""
-        for layer in self.layers:
-            self.layers[layer] = self.layers[layer].index_select(2, rows)
-        self.lengths = self.lengths[rows]
+    gaps = (fast.logprobs - eager.logprobs).abs() + (fast.entropies - eager.entropies).abs()
+    gap = gaps[:, :CHECKED_TOKENS].mean(dim=0).max().item()  # at the worst of the steps
+    gap *= min(fast.temperature or 1, 1)  # a low temperature magnifies rounding
+    if gap <= TOLERANCE[model.compute_dtype] and torch.equal(fast.ids, eager.ids):
+        switches.checked.add(model)
+    else:
+        fast_path.stop_both(f"the fast decoding step differs from the eager one by {gap:.2g} nats")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -287,6 +308,7 @@ class KVCache:
 # 2 sqrt(V): a race of blocks of tokens, and then one within the block that won.
 
 
+@compiled
 def choose(
     logits: Tensor,  # (B, V)
     forced: Tensor,  # (B,) a token that must come next, or FREE
@@ -296,21 +318,33 @@ def choose(
     top_p: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's next token, its log-probability, and the entropy of the choice: (B,) each."""
-    logp = (logits / (temperature or 1)).log_softmax(dim=-1)
-    probs = logp.exp()
-    entropy = -(probs * logp).nansum(dim=-1)
-    if top_p < 1:
-        probs = keep_likeliest(probs, top_p)
-    tokens = race(probs, seeds, t) if temperature > 0 else logp.argmax(dim=-1)
-    tokens = tokens.where(forced == FREE, forced)
-    return tokens, logp.gather(1, tokens[:, None])[:, 0], entropy
-
-
-def race(probs: Tensor, seeds: Tensor, t: Tensor) -> Tensor:
-    B, V = probs.shape
+    # A softmax, taken a block at a time. The race needs the blocks' sums anyway. And compiled, this
+    # only reads the logits, where a softmax of whole rows would write them out again in float32.
+    V = logits.size(1)
     size = math.ceil(V**0.5)
+    padded = F.pad(logits, (0, size * size - V), value=-math.inf).unflatten(1, (size, size))
+    top = padded.amax(dim=2).amax(dim=1).view(-1, 1, 1)
+    scores = (padded.float() - top) / (temperature or 1)  # (B, blocks, size), all 0 or less
+    weights = scores.exp()  # p = weight / total
+    total = weights.sum(dim=2).sum(dim=1)
+    # The entropy is the mean of -log p = log total - score. Padding gives 0 * inf, which is NaN.
+    entropy = total.log() - (weights * scores).nansum(dim=2).sum(dim=1) / total
+
+    if temperature == 0:
+        tokens = logits.argmax(dim=1)
+    elif top_p < 1:
+        kept = keep_likeliest(weights.flatten(1) / total[:, None], top_p)
+        tokens = race(kept.view_as(weights), seeds, t)
+    else:
+        tokens = race(weights, seeds, t)
+    tokens = tokens.where(forced == FREE, forced)
+    return tokens, scores.flatten(1).gather(1, tokens[:, None])[:, 0] - total.log(), entropy
+
+
+def race(blocks: Tensor, seeds: Tensor, t: Tensor) -> Tensor:
+    """Draw in proportion to the weights in `blocks`: (B, size, size) -> (B,)."""
+    B, size, _ = blocks.shape
     between, within = clocks(seeds, t, size).unbind(1)
-    blocks = F.pad(probs, (0, size * size - V)).view(B, size, size)
     block = (blocks.sum(dim=-1) / between).argmax(dim=-1)  # (B,)
     in_block = blocks.take_along_dim(block.view(B, 1, 1), dim=1)[:, 0]  # (B, size)
     return block * size + (in_block / within).argmax(dim=-1)
@@ -340,64 +374,3 @@ def scramble(x: Tensor) -> Tensor:
     for _ in range(2):
         x = ((x ^ (x >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
     return x ^ (x >> 16)
-
-
-# --------------------------------------------------------------------------------------------------
-# The sampling copy. A decoding step has little arithmetic, so what the loss never notices takes
-# most of its time: casting float32 weights for every token, and launching many small products.
-
-
-def sampling_copy(model: LM) -> LM:
-    """The same policy, with its weights cast once, and four products a block instead of seven."""
-    # Only a plain decoder gets one. FSDP makes a subclass of it, which is short of memory already.
-    if type(model) is not Decoder:
-        return model
-    dtype = model.compute_dtype
-    weights = sum(map(torch.numel, model.model.layers.parameters()))
-    if weights * dtype.itemsize > spare_memory(model.device) * 2 / 3:
-        return model  # there is no room, and so large a model has large products as it is
-
-    with torch.device("meta"):  # only shapes: all that it uses comes from `model`
-        twin: Any = Decoder(model.config)
-    twin.compute_dtype = dtype
-    twin.compiles = model.compiles
-    for name, layer in model.named_modules():
-        if isinstance(layer, RMSNorm | nn.Embedding):
-            twin.get_submodule(name).weight = layer.weight
-    for own, block in zip(twin.model.layers, model.model.layers, strict=True):
-        attention = block.self_attn
-        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-        own.self_attn.project = Joined(qkv, dtype).apart
-        own.self_attn.o_proj = Joined([attention.o_proj], dtype)
-        own.mlp.project = Joined([block.mlp.gate_proj, block.mlp.up_proj], dtype).apart
-        own.mlp.down_proj = Joined([block.mlp.down_proj], dtype)
-    twin.lm_head = Joined([model.lm_head], dtype)
-    return twin
-
-
-class Joined(nn.Module):
-    """Linear layers that read the same input, as one product. Their outputs lie side by side."""
-
-    def __init__(self, layers: list[Any], dtype: torch.dtype) -> None:
-        super().__init__()
-        bases = [getattr(layer, "base", layer) for layer in layers]  # under any adapter
-        self.widths = [base.out_features for base in bases]
-        self.product = bases[0].stacked([base.weight for base in bases], dtype)
-        self.bias = None
-        if bases[0].bias is not None:
-            self.bias = torch.cat([base.bias for base in bases]).to(dtype)
-
-        # An adapter stays apart: merged into 16-bit weights, it would be rounded away. The As all
-        # read the input, so they join too. Each B must write to its own layer's outputs only.
-        each_a, each_b = zip(*map(lora.factors, layers), strict=True)
-        self.a = torch.cat(each_a, dim=1).to(dtype)  # (inputs, all ranks)
-        self.b = torch.block_diag(*each_b).to(dtype)  # (all ranks, all outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.product(x)
-        if self.bias is not None:
-            y += self.bias
-        return y.addmm_(x @ self.a, self.b) if len(self.b) else y
-
-    def apart(self, x: Tensor) -> Sequence[Tensor]:
-        return self(x).split(self.widths, dim=1)

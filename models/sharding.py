@@ -13,6 +13,9 @@ So no rank can run a block unless all the others do too. A script allows for tha
     for batch in each_pass(model, batches):        ranks with fewer batches make empty passes
     if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
     with sharding.gathered(model):               to sample, every rank borrows the whole model
+
+If one rank failed in mid-pass, the others would wait for its parts for ever. So before each
+exchange the ranks check in with each other, and one that has failed says so there.
 """
 
 import atexit
@@ -20,24 +23,20 @@ import ctypes
 import gc
 import importlib
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from plainloop.models import lora
-from plainloop.models.decoder import Decoder
-from plainloop.plumbing.ranks import gather
+from plainloop.models import lora, sizes
+from plainloop.models.decoder import Decoder, rope_frequencies
+from plainloop.plumbing.ranks import check_in
 from plainloop.plumbing.storage import part_like
 
 Pass = TypeVar("Pass")
 MANY_WEIGHTS = 50_000_000  # with fewer to train, their gradients' memory is not worth returning
-
-
-def is_sharded(model: Any) -> bool:
-    return hasattr(model, "unshard")
 
 
 def units(model: Any) -> list[Any]:
@@ -48,20 +47,45 @@ def units(model: Any) -> list[Any]:
     return [*model.model.layers, model]
 
 
-def split(model: Any, device: torch.device, products: torch.dtype) -> None:
+class Exchange:
+    """One of FSDP's two kinds of message, sent only once every rank has checked in."""
+
+    def __init__(self, kind: str) -> None:
+        older_names = {
+            "all_gather": "all_gather_into_tensor",
+            "reduce_scatter": "reduce_scatter_tensor",
+        }
+        self.send = getattr(dist, f"{kind}_single", None) or getattr(dist, older_names[kind])
+
+    def allocate(self, size: Sequence[int], **like: Any) -> torch.Tensor:
+        return torch.empty(*size, **like)
+
+    def __call__(self, output_tensor: Any, input_tensor: Any, **options: Any) -> Any:
+        check_in()
+        return self.send(output_tensor, input_tensor, **options)
+
+
+def split(model: Any, device: torch.device) -> None:
     """Turn a model on the meta device into this rank's part of it, with no values yet."""
+    sizes.cost_of(model)  # now, while a pass needs no other rank
+    model.frequencies = rope_frequencies(model.config)  # that pass has moved them to "meta"
     fsdp = importlib.import_module("torch.distributed.fsdp")  # a slow import that few runs need
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     atexit.register(release, mesh)
     # Weights travel in the dtype of the products, and gradients are summed in float32.
-    precision = fsdp.MixedPrecisionPolicy(products, torch.float32, cast_forward_inputs=False)
+    precision = fsdp.MixedPrecisionPolicy(
+        model.compute_dtype, torch.float32, cast_forward_inputs=False
+    )
     for unit in units(model):
         fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision)
         # Each rank has divided its loss by the global count, so we want the sum and not the mean.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        unit.set_custom_all_gather(Exchange("all_gather"))
+        unit.set_custom_reduce_scatter(Exchange("reduce_scatter"))
     fsdp.register_fsdp_forward_method(model, "logprobs")
-    model.recordable = False  # its hooks wait on other streams
+    model.is_sharded = True
+    model.is_recordable = False  # its hooks wait on other streams
     model.to_empty(device=device)
 
     # FSDP takes the first unit that runs for the root, and the sampler would begin with a block.
@@ -77,9 +101,9 @@ def release(mesh: Any) -> None:
 
 
 @torch.no_grad()
-def load(model: Any, weights: Any, device: torch.device, products: torch.dtype) -> None:
+def load(model: Any, weights: Any, device: torch.device) -> None:
     """Split a model on the meta device, and keep this rank's part of each (parameter, value)."""
-    split(model, device, products)
+    split(model, device)
     for param, tensor in weights:
         param.copy_(part_like(tensor, param))
 
@@ -93,34 +117,48 @@ def load(model: Any, weights: Any, device: torch.device, products: torch.dtype) 
 @torch.no_grad()
 def frozen_copy(model: Any) -> Any:
     """The reference: `lora.frozen_copy`, or for a sharded model a copy that is sharded alike."""
-    if not is_sharded(model):
+    if not model.is_sharded:
         return lora.frozen_copy(model)
     with torch.device("meta"):
         twin = Decoder(model.config)
     # It takes no steps, so it can be stored in the dtype that its weights would travel in.
     twin.compute_dtype = model.compute_dtype
-    twin.compiles = model.compiles
     twin.to(model.compute_dtype).requires_grad_(False)
-    split(twin, model.device, model.compute_dtype)
+    split(twin, model.device)
     for own, original in zip(twin.parameters(), model.parameters(), strict=True):
         own.copy_(original)
     return twin
 
 
-def each_pass(model: Any, passes: Sequence[Pass]) -> Iterator[Pass]:
+def each_pass(model: Any, passes: Iterable[Pass]) -> Iterator[Pass]:
     """Loop over this when each turn of the loop calls `model.logprobs` once.
 
     Usually it is a plain loop. A sharded model's ranks lend each other their layers, so each goes
     on with empty passes until the busiest has finished too.
     """
-    most = max(gather([len(passes)])) if is_sharded(model) else 0
-    yield from passes
-    for _ in range(most - len(passes)):
+    for one in passes:
+        if model.is_sharded:
+            check_in(1)  # "I have another"
+        yield one
+    while model.is_sharded and check_in(0):
         logp = model.logprobs([[0]], [[0, 0]])
         if logp.requires_grad:
             (0 * logp.sum()).backward()
-    if is_sharded(model):
+    if model.is_sharded:
         model.reshard()  # after a pass with no backward, the last unit is still whole
+
+
+def start_over(model: Any) -> None:
+    """Forget a pass that was cut short, and all gradients. Every rank must call this."""
+    if model.is_sharded:
+        model.zero_grad()  # those of the units that are whole just now
+        model.reset_iter_state()
+    model.zero_grad()
+
+
+def can_start_over(model: Any) -> bool:
+    """FSDP has been able to since torch 2.13."""
+    return not model.is_sharded or hasattr(model, "reset_iter_state")
 
 
 @contextmanager
@@ -130,7 +168,7 @@ def gathered(model: Any) -> Iterator[None]:
     Sampling needs that: it makes a pass for every token, and ranks finish at different times.
     Sharded or not, the sampler also gets the memory that the last step's gradients took.
     """
-    if not is_sharded(model):
+    if not model.is_sharded:
         trained_weights = sum(p.numel() for p in model.parameters() if p.requires_grad)
         if trained_weights > MANY_WEIGHTS:
             return_freed_memory(model.device)

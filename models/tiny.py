@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plainloop.models import fast_path
 from plainloop.models.decoder import LM, Decoder
-from plainloop.models.padded import Padded
-from plainloop.models.rows import pad
+from plainloop.models.rows import State, Tokens, pad
 from plainloop.models.soap import SOAP, param_groups
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing import storage
@@ -30,10 +30,9 @@ from plainloop.plumbing.ranks import rank
 
 # Of width, layers and warm_steps. An LSTM is slow to learn to copy from its prompt.
 DEFAULTS = {"transformer": (64, 2, 800), "lstm": (128, 1, 2000)}
-State = tuple[Tensor, Tensor]  # an LSTM's h and c, (layers, B, D) each
 
 
-class LSTM(Padded):
+class LSTM(LM):
     """It has no cache that grows, and must squeeze all that it has read into its state."""
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -47,20 +46,16 @@ class LSTM(Padded):
         self.out_proj = nn.Linear(width, width)
         self.lm_head = nn.Linear(width, self.vocab_size)
 
-    def read_whole(self, ids: Tensor) -> Tensor:
-        hidden, _ = self.lstm(self.embed_tokens(ids))
-        return hidden
+    def forward(self, tokens: Tokens) -> Tensor:
+        hidden = tokens.scan(0, self.recurrence, self.embed_tokens(tokens.ids))
+        return hidden if tokens.predictors is None else hidden[tokens.predictors]
 
-    def read_on(self, ids: Tensor, mask: Tensor, state: State | None) -> tuple[Tensor, State]:
-        # The LSTM has no biases, so a zero input leaves a zero state at zero. That is all it takes
-        # to ignore the padding left of a prompt.
-        x = self.embed_tokens(ids) * mask[:, -ids.size(1) :, None]  # (B, T, D / 2)
-        hidden, state = self.lstm(x, state)
-        return hidden[:, -1], state
-
-    def select(self, state: State, rows: Tensor) -> State:
-        h, c = state
-        return h[:, rows], c[:, rows]
+    def recurrence(self, x: Tensor, mask: Tensor | None, state: State) -> tuple[Tensor, State]:
+        # The LSTM has no biases, so the zeros that pad a prompt on the left leave its state at 0.
+        # It wants that state as (layers, B, D), where the cache has the rows first.
+        before = [state[name].transpose(0, 1).contiguous() for name in state]
+        hidden, (h, c) = self.lstm(x, tuple(before) or None)
+        return hidden, {"h": h.transpose(0, 1), "c": c.transpose(0, 1)}
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(F.gelu(self.out_proj(hidden)))
@@ -166,7 +161,7 @@ def cached_start(cfg: Any, task: Any, settings: Any, make: Callable[[Path], None
             torch.set_num_threads(1)
             torch.manual_seed(cfg.seed)
             try:
-                with storage.atomic(folder) as scratch:
+                with storage.atomic(folder) as scratch, fast_path.using(False, False):
                     make(scratch)
             finally:
                 torch.set_num_threads(threads)

@@ -42,10 +42,10 @@ MOST_REQUESTS = 256  # open at once, from each rank
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def importance_weights(batch: Any) -> Tensor:
+def importance_weights(old_logp: Tensor, server_logp: Tensor, is_gold: Tensor) -> Tensor:
     """p_old / p_server for each token (B, T), capped: truncated importance sampling."""
-    weights = (batch.old_logp - batch.sampler_logp).exp().clamp(max=LARGEST_WEIGHT)
-    return torch.where(batch.is_gold, 1.0, weights)  # no server sampled a gold row
+    weights = (old_logp - server_logp).exp().clamp(max=LARGEST_WEIGHT)
+    return torch.where(is_gold, 1.0, weights)  # no server sampled a gold row
 
 
 def servers_of(cfg: Any, has_tools: bool) -> "Servers | None":

@@ -46,6 +46,8 @@ SCRIPT = "the script"
 UNKNOWN = "?"  # begins the fingerprint of a function that cannot be compared
 # A run that began without these keys read its rows as if they had these values.
 BEFORE_JOB_DEFAULTS: dict[str, Any] = {"max_dropped": 1.0, "ignore_columns": ["context"]}
+# A run that began before one of these keys existed had this value, and not the key's default.
+BEFORE_THE_KEY: dict[str, Any] = {"quantize_experts": False}
 
 
 class RunFolder:
@@ -137,6 +139,12 @@ class RunFolder:
         """False for a stored run that began with the plain defaults, and so must keep them."""
         return self.record().get("job_defaults", not self.has_run())
 
+    def values_before_keys(self) -> dict[str, Any]:
+        """What a stored run had in place of the keys that it does not name."""
+        record = self.record()
+        lacking = (BEFORE_THE_KEY.keys() & vars(self.cfg)) - record["keys"].keys() if record else ()
+        return {key: BEFORE_THE_KEY[key] for key in lacking}
+
     def revision(self, name: str) -> str:
         """The commit of a data set on the hub: the one that the run began with. "" for a file."""
         if not name.startswith("hub:") or files_named(name):
@@ -150,7 +158,7 @@ class RunFolder:
         now = keys_of(self.cfg)
         # A key that is newer than the run had, in effect, its default.
         defaults = type(self.cfg)(**{} if self.has_job_defaults() else BEFORE_JOB_DEFAULTS)
-        saved = keys_of(defaults) | record["keys"]
+        saved = keys_of(defaults) | self.values_before_keys() | record["keys"]
         changed = []
         for key, value in saved.items():
             spellings = [now.get(key)]

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plainloop.models.hub import LOADING_RULES
 from plainloop.plumbing.messages import require, told_as
 
 REWARDS = {"transcript": 1.0}
@@ -62,7 +63,7 @@ def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
     with told_as(f"{name} did not load as a {model_class}"):
         processor = transformers.AutoProcessor.from_pretrained(source)
         model = getattr(transformers, model_class).from_pretrained(
-            source, dtype=torch.float32, use_safetensors=True
+            source, dtype=torch.float32, use_safetensors=True, **LOADING_RULES
         )
     # If the run uses a GPU, "cuda" is this rank's own.
     device = "cuda" if torch.cuda.is_initialized() else "cpu"

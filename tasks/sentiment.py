@@ -18,6 +18,7 @@ import torch
 
 from plainloop.common import batches
 from plainloop.inputs.splits import is_held_out
+from plainloop.models.hub import LOADING_RULES
 from plainloop.plumbing.messages import require
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -46,7 +47,8 @@ def load_judge() -> tuple[Any, Any]:
     transformers = require("transformers", "hf", "the sentiment task's judge")
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(JUDGE)
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(JUDGE)
+    auto_class = transformers.AutoModelForSequenceClassification
+    classifier = auto_class.from_pretrained(JUDGE, **LOADING_RULES)
     return tokenizer, classifier.eval()
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from plainloop.models import rows
+from plainloop.models import fast_path
 from plainloop.plumbing import ranks
 
 CPU = torch.device("cpu")
@@ -110,7 +110,8 @@ def pretend(kind, capability=(7, 5)):
         mock.patch.object(ranks, "available_devices", lambda: [kind, "cpu"]),
         mock.patch("torch.cuda.device_count", lambda: 1),
         mock.patch("torch.cuda.get_device_capability", lambda _: capability),
-        mock.patch("torch.cuda.get_device_properties", lambda _: mock.Mock(total_memory=15 << 30)),
+        mock.patch("torch.cuda.mem_get_info", lambda _: (15 << 30, 15 << 30)),
+        mock.patch("torch.cuda.memory_reserved", lambda _: 0),
         mock.patch("torch.cuda.memory_allocated", lambda _: 0),
         mock.patch("torch.compile", lambda function: function),
         mock.patch("torch.cuda.set_device"),
@@ -121,4 +122,4 @@ def pretend(kind, capability=(7, 5)):
         try:
             yield
         finally:
-            rows.compiled.cache_clear()
+            fast_path.through_compiler.cache_clear()

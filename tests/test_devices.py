@@ -56,7 +56,11 @@ def test_options_in_bfloat16(script, words, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "sliding"])
-def test_a_t4_trains_a_checkpoint_in_float32_on_either_path(name, checkpoint, tmp_path):
+def test_a_t4_trains_a_checkpoint_in_float32_on_either_path(
+    name, checkpoint, tmp_path, monkeypatch
+):
+    # transformers' threads cannot see the pretence, so it loads onto the CPU and we move the model.
+    monkeypatch.setattr("transformers.modeling_utils.check_and_set_device_map", lambda _: None)
     words = [f"model={checkpoint(name)}", "task=sums", "lora_rank=2", "beta=0.1", "warm_steps=null"]
     ours, expected = on_device("cuda", "grpo", tmp_path, *words, "max_new_tokens=12")
     assert ours == pytest.approx(expected, rel=1e-4) and ours > 0

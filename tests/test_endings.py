@@ -4,15 +4,12 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import torch
 from helpers import (
-    arguments,
     command,
     finish,
     logged,
@@ -24,9 +21,7 @@ from helpers import (
 from test_rewards import reward_key
 
 import grpo
-from plainloop.models import sampler
 from plainloop.plumbing import storage
-from plainloop.plumbing.launch import launch
 
 pytestmark = pytest.mark.slow
 
@@ -84,17 +79,6 @@ def test_a_half_applied_update_is_never_saved(tmp_path, monkeypatch):
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "key"),
-    [(sampler, "decode", "sample_batch"), (grpo, "grpo_loss", "micro_tokens")],
-)
-def test_running_out_of_memory_on_a_cpu_names_the_key(owner, name, key, tmp_path, monkeypatch):
-    monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-    monkeypatch.setattr(sys, "argv", ["grpo.py", *arguments("grpo", tmp_path)])
-    with pytest.raises(SystemExit, match=f"^error: out of memory. Lower .*{key}"):
-        launch(grpo.main, grpo.Config)
-
-
 def test_an_error_on_the_second_rank_saves_the_step_and_says_so_once(tmp_path):
     words = [reward_key(tmp_path, FAILS_ONCE.replace("STEP", "3")), "save_every=0"]
     (tmp_path / "broken").touch()
@@ -134,6 +118,21 @@ def test_a_second_signal_stops_a_hung_reward_and_says_where(tmp_path):
         shown = process.communicate(timeout=60)[1]
     assert f"interrupted in {tmp_path}/r.py, line 7. Step 2 is saved" in shown
     assert process.returncode == 128 + signal.SIGTERM and "Traceback" not in shown
+
+
+def test_the_sigterms_of_slurm_and_of_torchrun_count_as_one(tmp_path):
+    """A sharded run can save only at the end of a step."""
+    source = """
+        import os, signal, time
+        def f(texts, trainer_state):
+            for _ in range(2 * (trainer_state.global_step == 1)):
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.05)
+            return [len(set(text)) for text in texts]
+    """
+    words = [reward_key(tmp_path, source), "shard=true", "save_every=0", "eval_every=0"]
+    shown = run_on(2, "grpo", tmp_path / "run", *words, code=1).stderr
+    assert "stopped and saved at step 2" in shown and saved_steps(tmp_path / "run") == [2]
 
 
 def test_a_run_goes_on_with_latin_1_output_and_after_its_pipe_has_closed(tmp_path):

@@ -139,21 +139,21 @@ def chatty(tmp_path, step='"go on " * (len(text) + 1)'):
 
 def test_only_the_models_tokens_get_a_gradient_and_the_sampler_agrees(tmp_path, monkeypatch):
     seen = []
-    split, loss = grpo.split_rows, grpo.grpo_loss
+    split, loss = grpo.make_minibatches, grpo.grpo_loss
 
-    def check_rollout(cfg, model, completions, rows):
+    def check_rollout(cfg, model, completions, *rest):
         for episode in completions.values():
             assert episode.turns == 3 and episode.sampled.count(False) > 12
             logp = model.logprobs([episode.prompt], [episode.ids])[0]
             own = torch.tensor(episode.sampled)
             torch.testing.assert_close(logp[own], torch.tensor(episode.logprobs)[own])
-        return split(cfg, model, completions, rows)
+        return split(cfg, model, completions, *rest)
 
     def check_loss(logp, **arguments):
         logp.register_hook(lambda grad: seen.append(torch.equal(grad != 0, arguments["mask"])))
         return loss(logp, **arguments)
 
-    monkeypatch.setattr(grpo, "split_rows", check_rollout)
+    monkeypatch.setattr(grpo, "make_minibatches", check_rollout)
     monkeypatch.setattr(grpo, "grpo_loss", check_loss)
     run("grpo", tmp_path / "run", *chatty(tmp_path), "steps=2", "beta=0", "eval_every=0")
     assert seen and all(seen)

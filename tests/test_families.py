@@ -1,12 +1,12 @@
 """A tiny random checkpoint of each model family, against transformers and peft."""
 
-import copy
 import json
-import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from families import FAMILIES, OTHERS, build
 from helpers import (
     CPU,
     VARIED,
@@ -22,101 +22,21 @@ from safetensors.torch import load_file
 from test_hub import edited, load
 
 from plainloop import common
-from plainloop.models import loading, lora, sampler, transformers_lm
+from plainloop.models import (
+    flat_layers,
+    loading,
+    lora,
+    sampler,
+    transformers_lm,
+    transformers_loading,
+)
 from plainloop.models.saving import network
 from plainloop.models.tokenizer import HFTokenizer
+from plainloop.plumbing.launch import run_main
 
 pytestmark = pytest.mark.slow
-BASE = {"vocab_size": 304, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-BASE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
-BASE |= {"eos_token_id": 3, "bos_token_id": 1, "pad_token_id": 0}
-HEADS = BASE | {"head_dim": 16}
-ROPE = {"rope_type": "default", "rope_theta": 1e4}
-SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 16}
-LINEAR = HEADS | {"layer_types": ["linear_attention", "full_attention"]}
-LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-HALF_ROPE = ROPE | {"partial_rotary_factor": 0.5}
-QWEN35 = LINEAR | {"rope_parameters": HALF_ROPE | {"mrope_section": [2, 1, 1]}}
-QWEN35_MOE = {key: QWEN35[key] for key in QWEN35.keys() - {"intermediate_size"}} | SHARED_EXPERT
-TOWER = {"hidden_size": 16, "intermediate_size": 16}
-QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
-QWEN_TOWER |= {"num_position_embeddings": 16}
-SIGLIP = TOWER | {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28}
-SIGLIP |= {"patch_size": 14}
-GEMMA4 = HEADS | SLIDING | {"global_head_dim": 16, "final_logit_softcapping": 30.0}
-GEMMA4 |= {"vocab_size_per_layer_input": 304, "hidden_size_per_layer_input": 4}
-GEMMA4_TOWER = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
-GEMMA4_TOWER |= {"num_key_value_heads": 2, "position_embedding_size": 16}
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-LONGROPE = HALF_ROPE | {
-    "rope_type": "longrope",
-    "short_factor": [1.0] * 2,
-    "long_factor": [2.0, 8.0],
-}
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 1}
-MAMBA |= {"mamba_chunk_size": 8, "layer_types": ["mamba", "attention"], "num_local_experts": 0}
-MAMBA |= {"num_experts_per_tok": 0, "shared_intermediate_size": 32}
-GRANITE = {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
-
-
-def towered(text, vision, **outer):
-    return {"text_config": text, "vision_config": vision, **outer}
-
-
-FAMILIES = {  # by model_type, with a suffix where there are two of one type
-    "qwen2": BASE,
-    "qwen3": HEADS,
-    "llama": HEADS | {"rope_parameters": LLAMA3_ROPE},
-    "qwen3_moe": HEADS | EXPERTS,
-    "qwen3_5_text": QWEN35,
-    "qwen3_5": towered(QWEN35, QWEN_TOWER),
-    "qwen3_5_moe": towered(QWEN35_MOE, QWEN_TOWER),
-    "qwen3_next": LINEAR | SHARED_EXPERT,
-    "qwen3_vl": towered(
-        HEADS | {"rope_parameters": ROPE | {"mrope_section": [4, 2, 2]}},
-        QWEN_TOWER | {"deepstack_visual_indexes": [0]},
-    ),
-    "gemma2": HEADS | SLIDING,
-    "gemma3_text": HEADS | SLIDING,
-    "gemma3": towered(HEADS | SLIDING, SIGLIP, mm_tokens_per_image=4, image_token_index=303),
-    "gemma4": towered(GEMMA4, GEMMA4_TOWER),
-    "smollm3": BASE | {"no_rope_layers": [1, 0]},
-    "phi3": BASE,
-    "phi3 longrope": BASE
-    | {"original_max_position_embeddings": 256, "partial_rotary_factor": 0.5}
-    | {"rope_parameters": LONGROPE},
-    "mistral": HEADS | {"sliding_window": None},
-    "mistral3": towered(
-        HEADS | {"model_type": "mistral"}, SIGLIP | {"model_type": "pixtral", "head_dim": 8}
-    ),
-    "gpt_oss": HEADS | SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "lfm2": BASE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
-    "olmo2": BASE,
-    "olmo3": BASE | SLIDING,
-    "granite": BASE | GRANITE | {"attention_multiplier": 0.1},
-    "granitemoehybrid": BASE | MAMBA | {"logits_scaling": 8.0},
-}
-FLAT = "qwen2 qwen3 llama qwen3_moe qwen3_vl smollm3 phi3 mistral olmo2 granite".split()
-FLAT += ["phi3 longrope"]  # the others have a window, a cap, sinks or a state
 PROMPTS = [[5, 6, 7, 8, 9, 12, 13], [5, 6, 7, 8, 9, 12, 13], [20, 21]]
 IDS = torch.arange(20, 32)[None]
-
-
-def build(name, checkpoint, folder):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(name.split()[0], **copy.deepcopy(FAMILIES[name]))
-    auto = transformers.AutoModelForCausalLM
-    if "vision_config" in FAMILIES[name]:
-        auto = transformers.AutoModelForImageTextToText
-    randomise(auto.from_config(config)).save_pretrained(folder)
-    for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        shutil.copyfile(checkpoint("llama") / file, folder / file)
-    return folder
 
 
 def under_its_own_class(folder):
@@ -146,13 +66,13 @@ def train(script, folder, out_dir, *words):
     return cfg
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES | OTHERS)
 def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tmp_path):
     from peft import PeftModel
 
     folder = build(name, checkpoint, tmp_path / "base")
     ours, theirs = load(folder), under_its_own_class(folder)
-    assert ours.is_flat == (name in FLAT)
+    assert ours.is_flat == (name in FAMILIES) and ours.is_recordable == (name != "bloom")
     for length in (5, 70):
         replies = [torch.randint(20, 290, (n,)).tolist() for n in (length, 1, length - 2)]
         expected = []
@@ -239,10 +159,30 @@ def test_the_probe_notices_a_missing_logit_cap_in_bfloat16(checkpoint, tmp_path,
     assert "its logits" in refusal(lambda: load(folder, dtype="bfloat16", lora_rank=2))
 
 
-@pytest.mark.parametrize("name", ["lfm2", "gemma3_text"])
-def test_the_probe_notices_what_flat_rows_would_break(name, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers_lm, "has_ordinary_attention", lambda model: True)
-    assert not load(build(name, checkpoint, tmp_path)).is_flat
+def test_the_probe_notices_a_state_that_would_run_from_row_to_row(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(flat_layers, "on_flat_rows", lambda own_class: own_class)
+    assert not load(build("lfm2", checkpoint, tmp_path)).is_flat
+
+
+def test_a_window_that_attention_is_not_told_of_keeps_a_model_off_flat_rows(checkpoint, tmp_path):
+    """Granite does not pass one on. The probe's rows are too short to show so long a window."""
+    folder = edited(build("granite", checkpoint, tmp_path / "base"), tmp_path, sliding_window=64)
+    assert not load(folder).is_flat
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "olmo3", "mistral", "qwen3_5", "lfm2"])
+def test_a_prompt_is_read_once_in_training_and_in_sampling(name, checkpoint, tmp_path):
+    folder = build(name, checkpoint, tmp_path)
+    model, read = load(folder), []
+    prompts, rngs = [list(range(20, 60))] * 8, [common.rng(0, "test", i) for i in range(8)]
+    sampler.measure(model)
+    embedding = network(model).get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    model.logprobs(prompts, [[7, 8, 9]] * 8)
+    sampler.generate(model, HFTokenizer(folder), prompts, rngs, 2)
+    assert read == [40 + 8 * 2, 40, 8]
 
 
 def test_longrope_is_held_to_its_original_context(checkpoint, tmp_path):
@@ -266,3 +206,43 @@ def test_mxfp4_is_dequantised_through_transformers(checkpoint, tmp_path, monkeyp
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
     load(folder)
     assert asked == {"dequantize": True}
+
+
+class Loaded(Exception):
+    """Ends a test at the point where transformers would read the weights."""
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_a_model_goes_straight_to_its_gpu_and_asks_the_hub_for_no_kernel(
+    quantize, checkpoint, tmp_path, monkeypatch
+):
+    import transformers
+
+    folder, gpu = build("gemma3_text", checkpoint, tmp_path), torch.device("cuda", 3)
+    assert not network(load(folder, lora_rank=2, quantize=quantize)).use_kernels
+
+    loader = mock.Mock(side_effect=Loaded)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", loader)
+    nf4 = quantize == "nf4"
+    refusal(transformers_loading.from_pretrained, folder, {}, torch.bfloat16, gpu, nf4)
+    assert loader.call_args.kwargs["device_map"] == {"": gpu}
+    assert loader.call_args.kwargs["use_kernels"] is False
+
+
+def test_our_decoders_weights_leave_the_host_one_at_a_time(checkpoint, monkeypatch):
+    weights_for, placed = loading.weights_for, []
+
+    def watched(model, files):
+        for placeholder, tensor in weights_for(model, files):
+            yield placeholder, tensor
+            placed.append(placeholder.is_meta and not tensor.is_meta)
+
+    monkeypatch.setattr(loading, "weights_for", watched)
+    cfg = loading.LMConfig(model=str(checkpoint("qwen3")))
+    loading.assemble(cfg, cfg.model, "", torch.device("meta"))  # which stands in for a GPU
+    assert placed and all(placed)
+
+
+def test_no_run_uses_cudnns_attention():
+    inside = run_main(lambda _: torch.backends.cuda.cudnn_sdp_enabled(), loading.LMConfig())
+    assert not inside and torch.backends.cuda.cudnn_sdp_enabled()

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 from helpers import CPU, assert_same_gradient, randomise, tool_session
 
 from plainloop import common
-from plainloop.models import lora, rows, sampler, soap
+from plainloop.models import logprobs, lora, memory, rows, sampler, soap
 from plainloop.models.tiny import build
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.config import RunConfig
@@ -53,11 +54,10 @@ def by_formula(layer, q, k, v):
 def one_by_one(model, prompt, reply):
     """No padding, no cache, no shared prompt, no chunks."""
     ids = torch.tensor(prompt + reply)
-    hidden = (
-        model(ids, torch.arange(len(ids)), by_formula, torch.arange(len(ids)))
-        if model.is_flat
-        else model.read_whole(ids[None])[0]
-    )
+    alone = SimpleNamespace(ids=ids, positions=torch.arange(len(ids)), predictors=None)
+    alone.attend = by_formula
+    alone.scan = lambda layer, recurrence, x: recurrence(x[None], None, {})[0][0]
+    hidden = model(alone)
     logits = model.head(hidden[len(prompt) - 1 : -1])
     return logits.log_softmax(-1)[range(len(reply)), reply]
 
@@ -197,8 +197,10 @@ def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, monkeypat
     plain, plain_bytes = saved_bytes(
         lambda: (model.head(hidden) / 0.7).log_softmax(-1)[range(700), targets]
     )
-    monkeypatch.setattr(rows, "CPU_MEMORY", 1)
-    chunked, chunked_bytes = saved_bytes(lambda: rows.chunked_logprobs(model, hidden, targets, 0.7))
+    monkeypatch.setattr(memory, "CPU_MEMORY", 1)
+    chunked, chunked_bytes = saved_bytes(
+        lambda: logprobs.chunked_logprobs(model, hidden, targets, 0.7)
+    )
     torch.testing.assert_close(chunked, plain)
     inputs, weights = [hidden] if frozen else [hidden, model.lm_head.weight], torch.randn(700)
     gradients = (torch.autograd.grad(y, inputs, weights) for y in (chunked, plain))

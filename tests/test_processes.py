@@ -9,8 +9,10 @@ import signal
 import socket
 import subprocess
 import time
+from unittest import mock
 
 import pytest
+import torch
 from forks import TORCHRUN, forked
 from helpers import (
     ROOT,
@@ -24,6 +26,8 @@ from helpers import (
     write_rows,
 )
 from test_grpo import half_tied
+
+import sft
 
 pytestmark = pytest.mark.slow
 every_script = pytest.mark.parametrize("script", SCRIPTS)
@@ -57,6 +61,26 @@ def test_any_number_of_ranks_makes_the_same_run(script, ranks, tmp_path, monkeyp
     done = run_on(ranks, script, tmp_path / "ranks", *words)
     assert_same_run(tmp_path / "ranks", tmp_path / "alone")
     assert done.stderr.count("warm start (once)") == 1
+
+
+def test_an_adapters_gradients_travel_as_one_message_and_a_large_one_is_not_copied(monkeypatch):
+    params = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(4, 3)] * 392 + [(1024, 1024)]]
+    for n, p in enumerate(params[1:], start=1):  # the first has no gradient on this rank
+        p.grad = torch.full_like(p, n)
+    sent = []
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda x: sent.append(x.add_(0.5)))
+    sft.sync_gradients(params)
+    assert len(sent) == 2 and sent[1] is params[-1].grad
+    assert all((p.grad == n + 0.5).all() for n, p in enumerate(params))
+
+
+@pytest.mark.parametrize("device", [torch.device("cuda", 1), torch.device("cpu")])
+def test_nccl_is_told_its_gpu(device, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    with mock.patch("torch.distributed.init_process_group", autospec=True) as init:
+        sft.init_distributed(device)
+    assert init.call_args.kwargs["device_id"] == (device if device.type == "cuda" else None)
 
 
 def test_dynamic_sampling_and_minibatches_ignore_the_number_of_ranks(tmp_path):

@@ -35,7 +35,7 @@ def released_random_numbers(monkeypatch):
     """The releases drew a row's clocks from its generator, for 16 tokens at a time. With those
     numbers in place of the hash, all else must give the very results that they recorded.
     """
-    generators, drawn, decode = [], {}, sampler.decode
+    generators, drawn, generate = [], {}, sampler.generate
 
     def numbered(rng):
         row = len(generators)
@@ -47,11 +47,12 @@ def released_random_numbers(monkeypatch):
             drawn[row] = generators[row].standard_exponential((16, 2, size), np.float32)
         return torch.tensor(np.stack([drawn[row][int(t) % 16] for row in rows.tolist()]))
 
-    def decode_numbered(model, tokenizer, prompts, rngs, *rest, **options):
-        return decode(model, tokenizer, prompts, list(map(numbered, rngs)), *rest, **options)
+    def generate_numbered(model, tokenizer, prompts, rngs, *rest, **options):
+        return generate(model, tokenizer, prompts, list(map(numbered, rngs)), *rest, **options)
 
     monkeypatch.setattr(sampler, "clocks", clocks)
-    monkeypatch.setattr(sampler, "decode", decode_numbered)
+    monkeypatch.setattr(sampler, "generate", generate_numbered)
+    monkeypatch.setattr("reinforce.generate", generate_numbered)
 
 
 def copy_of(stored, tmp_path):

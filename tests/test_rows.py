@@ -1,4 +1,4 @@
-"""Flat rows, their attention and their sizes, the sampling copy, and the CPU's products."""
+"""Flat rows, their attention, the sampling copy, and the CPU's products."""
 
 import copy
 import gc
@@ -19,7 +19,7 @@ from test_models import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from plainloop.models import cpu, lora, rows, sampler
+from plainloop.models import attention, cpu, lora, memory, rows, sampler
 from plainloop.models.decoder import Decoder
 
 FAMILIES = [
@@ -42,8 +42,9 @@ class Watch(TorchDispatchMode):
         for x in result if isinstance(result, tuple) else [result]:
             if isinstance(x, torch.Tensor):
                 self.largest = max(self.largest, x.untyped_storage().nbytes())
-        if op is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
-            self.cast += [args[0].shape] * (args[0].dim() == 2)
+        if op.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.to):
+            is_matrix = isinstance(args[0], torch.nn.Parameter) and args[0].dim() == 2
+            self.cast += [args[0].shape] * (is_matrix and result.dtype != args[0].dtype)
         return result
 
 
@@ -94,65 +95,39 @@ def test_a_trained_head_is_cast_once_for_all_chunks():
     model = tiny(vocab=2000)
     model.compute_dtype = torch.bfloat16
     with pytest.MonkeyPatch.context() as patch, Watch() as watch:
-        patch.setattr(rows, "CPU_MEMORY", 1)
+        patch.setattr(memory, "CPU_MEMORY", 1)
         model.logprobs([[1]], [tokens(700)]).sum().backward()
     assert watch.cast.count((2000, 16)) == 1
 
 
-# --------------------------------------------------------------------------------------------------
-# Sizes
+@pytest.mark.parametrize("window", [None, 1, 40, 300, 5000])
+@pytest.mark.parametrize("extras", [{}, {"scale": 0.3}, {"cap": 2.0}, {"sinks": torch.randn(4)}])
+@pytest.mark.parametrize(("T", "S"), [(600, 600), (300, 700), (5, 700)])
+def test_each_variant_of_attention_is_its_formula(T, S, window, extras):
+    q, k, v = (torch.randn(1, n, length, 8) for n, length in ((4, T), (2, S), (2, S)))
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    ours = attention.attend_row(q, k, v, attention.Variant(window=window, **extras))
+
+    scores = q @ k.repeat_interleave(2, dim=1).mT * extras.get("scale", 8**-0.5)
+    if "cap" in extras:
+        scores = 2 * (scores / 2).tanh()
+    age = torch.arange(S - T, S)[:, None] - torch.arange(S)
+    weights = scores.exp() * ((age >= 0) & (age < (window or S)))
+    sinks = extras["sinks"].exp().view(4, 1, 1) if "sinks" in extras else 0
+    expected = weights / (weights.sum(-1, keepdim=True) + sinks) @ v.repeat_interleave(2, dim=1)
+    torch.testing.assert_close(ours, expected)
+    dy = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(y, inputs, dy) for y in (ours, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def cut(table, *limits, kind="llama"):
-    return rows.micro_batches(tiny(kind), dict(enumerate(table)), *limits)
+@pytest.mark.parametrize("variant", [{"window": 64}, {"cap": 2.0}, {"sinks": torch.zeros(2)}])
+def test_no_variant_keeps_more_for_a_token_of_a_longer_row(variant):
+    def kept(S):
+        q, k, v = (torch.randn(1, 2, S, 8, requires_grad=True) for _ in range(3))
+        return saved_bytes(lambda: attention.attend_row(q, k, v, attention.Variant(**variant)))[1]
 
-
-def test_a_pass_is_bounded_by_rows_and_tokens_and_pays_for_a_prompt_once():
-    a, b = [1] * 10, [2] * 10
-    table = [(a, [0] * 5)] * 3 + [(b, [0] * 2, [0] * 3), (b, [0] * 40), (b,)]
-    assert cut(table, 2) == [[0, 1], [2, 3], [4, 5]] and cut([], 2) == []
-    assert cut(table, 8, 25) == [[0, 1, 2], [3], [4], [5]]
-    assert cut(table, 8, 24) == [[0, 1], [2], [3], [4], [5]]
-    assert cut(table, 8, 40) == [[0, 1, 2, 3], [4], [5]]
-    assert cut(table, 8, 40, kind="char_lstm") == [[0, 1], [2, 3], [4], [5]]  # it shares nothing
-    assert cut([([1] * 160, [0])] * 4, 8, 183) == [[0, 1, 2], [3]]  # 161, and 11 for each copy
-
-
-def test_a_long_row_is_kept_apart_and_a_cache_within_its_memory(monkeypatch):
-    assert rows.rectangles([20, 20, 1500, 20, 1500], 10**6) == [[0, 1, 3], [2, 4]]
-    sizes, cache = [], sampler.KVCache
-    monkeypatch.setattr(sampler, "KVCache", lambda *a: sizes.append(cache(*a)) or sizes[-1])
-    whole = sample(tiny(), PROMPTS * 2, max_new_tokens=9)
-    held = sum(layer.nbytes for layer in sizes.pop().layers.values())
-    monkeypatch.setattr(rows, "CPU_MEMORY", held)  # of which the cache may have a third
-    assert [c.ids for c in sample(tiny(), PROMPTS * 2, max_new_tokens=9)] == [c.ids for c in whole]
-    assert len(sizes) > 2
-    assert max(sum(x.nbytes for x in cache.layers.values()) for cache in sizes) <= held / 3
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_default_pass_keeps_about_its_budget(checkpointing, monkeypatch):
-    monkeypatch.setattr(rows, "CPU_MEMORY", 24 << 20)
-    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 8}
-    model = Decoder(tiny().config | sizes)
-    lora.add_lora(model, 1, 1)
-    model.checkpointing = checkpointing
-    count = rows.tokens_in_a_pass(model)
-    assert rows.FEWEST_TOKENS < count < rows.MOST_TOKENS
-    prompts = [tokens(100, seed) for seed in range(count // 100)]
-    _, kept = saved_bytes(lambda: model.logprobs(prompts, [[1, 2]] * len(prompts)))
-    assert (8 << 20) / 4 < kept < 1.25 * (8 << 20)
-
-
-@pytest.mark.parametrize(("gib", "fewest", "most"), [(77, 8000, 16384), (9, 1000, 2000)])
-def test_a_pass_grows_with_the_gpu(gib, fewest, most, monkeypatch):
-    from bench.random_models import QWEN_1_5B
-
-    with torch.device("meta"):
-        model = Decoder({"model_type": "qwen2"} | QWEN_1_5B)
-    model.compute_dtype = torch.bfloat16
-    monkeypatch.setattr(rows, "spare_memory", lambda _: gib << 30)
-    assert fewest < rows.tokens_in_a_pass(model) <= most
+    assert kept(4096) < 4.3 * kept(1024)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -186,7 +161,7 @@ def test_the_copy_samples_what_the_model_does(family, targets, halving, publishe
     assert_sampler_agrees_with_trainer(model, PROMPTS, drawn, 1.0)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
-    monkeypatch.setattr(rows, "CPU_MEMORY", 1)  # no room for a copy
+    monkeypatch.setattr(memory, "CPU_MEMORY", 1)  # no room for a copy
     assert sampler.sampling_copy(model) is model
     assert [c.ids for c in sample(model, PROMPTS, max_new_tokens=6)] == [c.ids for c in drawn]
 
@@ -197,11 +172,12 @@ def test_decoding_casts_no_weight_for_each_token(rank):
     if rank:
         lora.add_lora(model.bfloat16(), rank, 8)
     model.compute_dtype = torch.bfloat16
+    sampler.measure(model)
     for length in (2, 6):
         with Watch() as watch:
             sample(model, PROMPTS, max_new_tokens=length)
         counts.append(len(watch.cast))
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] and (counts[0] > 0 or rank)
 
 
 @pytest.mark.skipif(not cpu.HAS_FBGEMM, reason="needs FBGEMM on x86")
@@ -211,11 +187,11 @@ def test_only_weights_that_float16_holds_are_halved_and_go_with_their_model(
 ):
     gc.collect()
     held, model = len(cpu.halves), published()
-    attention = model.model.layers[1].self_attn
-    attention.k_proj.weight[2, 3] = value
+    layer = model.model.layers[1].self_attn
+    layer.k_proj.weight[2, 3] = value
     sampler.sampling_copy(model)
-    assert (cpu.halves[attention.q_proj.weight] is not None) == halved
-    del model, attention
+    assert (cpu.halves[layer.q_proj.weight] is not None) == halved
+    del model, layer
     gc.collect()
     assert len(cpu.halves) == held
 

@@ -5,7 +5,7 @@ import torch
 from forks import TORCHRUN, forked
 from helpers import ROOT, arguments, logged, refusal, run, write_rows
 from safetensors.torch import load_file
-from test_endings import FAILS_ONCE
+from test_endings import FAILS_ONCE, saved_steps
 from test_rewards import reward_key
 
 pytestmark = pytest.mark.slow
@@ -91,3 +91,98 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
 )
 def test_what_cannot_be_sharded_is_refused_by_name(word, said, tmp_path):
     assert said in refusal(run, "grpo", tmp_path, "shard=true", word)
+
+
+# The second rank runs out of memory in each job, at another place. That is in a pass of its second
+# step or later, and only if the pass has more rows than the job allows.
+SHORT_OF_MEMORY = """
+import importlib, os, sys, torch
+sys.path.insert(0, {root!r})
+from plainloop.models import decoder, rows, sampler
+from plainloop.plumbing.config import load_config
+from plainloop.plumbing.launch import explain, run_main
+
+read, feed, now = decoder.Decoder.forward, sampler.Decoding.step, dict()
+
+def run_out(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+def is_short():
+    return os.environ["RANK"] == "1" and '"step": 1' in now["log"].read_text()
+
+def forward(model, tokens):
+    size = len(tokens.reply_places) if type(tokens) is rows.Rows else 0
+    if model.device.type == "meta" or size <= now["most"] or not is_short():
+        return read(model, tokens)
+    if now["where"] == "kept":  # it fits only if it is recomputed
+        return read(model, tokens) if model.recomputes or not torch.is_grad_enabled() else run_out()
+    block, where = model.model.layers[1], now["where"]
+
+    def watch(layer, inputs, y):
+        if where == "forward" or (where == "no gradient" and not y.requires_grad):
+            run_out()
+        if where == "backward" and y.requires_grad:
+            y.register_hook(run_out)
+
+    def watch_the_end(layer, inputs, y):
+        if where == "last" and y.requires_grad:
+            y.register_hook(run_out)
+
+    with block.self_attn.o_proj.register_forward_hook(watch):
+        with model.model.embed_tokens.register_forward_hook(watch_the_end):
+            return read(model, tokens)
+
+def step(batch):
+    if now["where"] == "sampling" and len(batch.prompts) > now["most"] and is_short():
+        run_out()
+    feed(batch)
+
+decoder.Decoder.forward, sampler.Decoding.step = forward, step
+for script, where, most, words in {jobs!r}:
+    module = importlib.import_module(script)
+    cfg = load_config(module.Config, words)
+    now.update(where=where, most=most, log=cfg.folder / "metrics.jsonl")
+    try:
+        run_main(module.main, cfg)
+    except Exception as error:
+        print(os.environ["RANK"], where, explain(error, module.Config), flush=True)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_ranks_go_on_together_when_one_runs_out_of_memory(checkpoint, tmp_path):
+    rows = [{"prompt": "the cat" + " sat" * i, "completion": " on the mat"} for i in range(12)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    shared = [f"model={checkpoint('llama')}", f"data={data}", "task=", "warm_steps=null", "lr=1e-3"]
+    shared += ["steps=3", "save_every=0", "eval_every=3", "eval_size=6", f"eval_data={data}"]
+    own = {"sft": ["rows_per_step=8"], "grpo": ["beta=0.1", "curriculum_steps=0"]}
+    survived = [("sft", where, True) for where in ("forward", "backward", "last", "no gradient")]
+    survived += [("grpo", where, True) for where in ("no gradient", "sampling")]
+    survived += [("sft", "kept", True)]
+    survived += [("sft", "backward", False), ("grpo", "forward", False)]
+    hopeless = [("sft", "backward", True), ("grpo", "sampling", True)]
+
+    def job(script, where, shard, most):
+        folder = tmp_path / f"{script}-{where}-{shard}-{most}"
+        most = 0 if where == "kept" else most
+        return script, where, most, arguments(script, folder, *shared, *own[script], f"{shard=}")
+
+    jobs = [job(*case, most=2) for case in survived] + [job(*case, most=0) for case in hopeless]
+    (tmp_path / "driver.py").write_text(SHORT_OF_MEMORY.format(root=str(ROOT), jobs=jobs))
+    shown = forked([*TORCHRUN, "--standalone", "--nproc_per_node=2", tmp_path / "driver.py"])
+
+    alone = {s: run(s, tmp_path / s, *shared, *own[s]).folder for s in own}
+    for script, where, shard in survived:
+        folder = tmp_path / f"{script}-{where}-{shard}-2"
+        expected = logged(alone[script], "grad_norm")
+        assert logged(folder, "grad_norm") == pytest.approx(expected, rel=1e-3), folder
+        key = "loss" if script == "sft" else "sequence_kl"
+        expected = logged(alone[script], key, "eval")
+        assert logged(folder, key, "eval") == pytest.approx(expected, rel=1e-2, abs=1e-4)
+    assert "tokens in a forward pass" in shown.stderr and "rows sampled at once" in shown.stderr
+
+    for script, where, shard in hopeless:
+        assert saved_steps(tmp_path / f"{script}-{where}-{shard}-0")[-1] == 1
+    assert "1 backward error: out of memory on a single row" in shown.stdout
+    assert "1 sampling error: out of memory while sampling a single row" in shown.stdout
+    assert shown.stdout.count("error: ") == 4 and shown.stdout.count("another rank has") == 2

@@ -9,7 +9,6 @@ import pytest
 import torch
 from helpers import VARIED, assert_same_gradient, call, gradients, logged, outcome, refusal
 
-import grpo
 from plainloop.models import vllm
 
 pytestmark = pytest.mark.slow
@@ -112,9 +111,7 @@ def test_the_importance_weight_scales_the_gradient(servers, tmp_path, monkeypatc
     [weighted] = gradients(monkeypatch, "grpo", *words(servers, tmp_path / "b", "steps=1"))
     assert_same_gradient(weighted, {name: grad * 1.10517 for name, grad in plain.items()})
     ours, theirs = torch.tensor([[0.0, -1.0]] * 2), torch.tensor([[-3.0, 0.0]] * 2)
-    weights = vllm.importance_weights(
-        grpo.MicroBatch([], [], [], None, torch.tensor([[False], [True]]), theirs, ours)
-    )
+    weights = vllm.importance_weights(ours, theirs, is_gold=torch.tensor([[False], [True]]))
     assert weights.flatten().tolist() == pytest.approx([2, 0.36788, 1, 1], abs=1e-5)
 
 
