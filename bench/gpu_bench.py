@@ -1,209 +1,196 @@
-"""Our scripts beside TRL on one GPU, on a random model of Qwen2.5-1.5B's shape: `make gpu-bench`.
+"""Our scripts beside TRL on one GPU, on random models of published shapes: `make gpu-bench`.
 
-    python -m bench.gpu_bench [--rehearse] [R R_long S S_full D]
+    python -m bench.gpu_bench [JOB ...] [--no-trl] [--profile] [--seconds 270] [--rehearse]
 
-It downloads nothing. A random model hardly ever ends a reply, so both sides do the same work. A
-figure is the last step's, after start-up and compiling. Each side has under five minutes, and a
-job that it has not finished by then is reported as such. `--rehearse` runs it small, on the CPU.
+It downloads nothing. A figure is the last step's. The time to the first step's end counts from the
+start of the process, and includes compiling, with an empty cache.
+
+Each side of each job is a process of its own, so a failure or a time-out loses only that. A line is
+printed as soon as it is known. Allow about three minutes a job.
 """
 
 import argparse
-import contextlib
-import gc
-import importlib
+import functools
+import importlib.util
 import json
-import random
-import string
-import subprocess
+import os
 import sys
 import tempfile
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bench.measure import ROOT, table
-from bench.random_models import QWEN_1_5B, TWO_LAYERS, random_model
-from bench.workloads import variety, write_rows
-from plainloop.plumbing.config import load_config
-from plainloop.plumbing.launch import run_main
-from plainloop.plumbing.plot import read_metrics
+from bench import random_models, sides
+from bench.measure import Trainer, TrainerFailed, table, table_line, take_turns
+from bench.random_models import GEMMA_3_1B, LLAMA_1_5B, QWEN_3_5_2B, QWEN_3_MOE_3B
+from bench.workloads import Letters, Row, Workload, make_rows
 
 CUDA = torch.cuda.is_available()
-SECONDS_A_SIDE = 270
-STEPS = {"ours": 3, "trl": 2}  # we compile in the first step, and again once the sizes vary
-GROUP = 8
-TRL_TOKENS_A_PASS = 8192
+TRL_STEPS = 2  # we take 3: we compile in the first step, and again once the sizes vary
 PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense bfloat16, SXM cards
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}  # or transformers would fetch kernels
+HEADER = ["Job", "A step of ours", "Of TRL's", "Speed-up", "To the first step's end", "Our rate"]
+UNFINISHED = "did not finish"
 
-
-@dataclass
-class Job:
-    script: str
-    rows: int  # prompts, rows or pairs in a step
-    prompt: int  # tokens
-    reply: int
-    lora_rank: int = 16
-
-
+# The numbers are: rows in a step, the tokens of a prompt and of a reply, and TRL's micro-batch,
+# which holds up to 8,192 tokens. A random model hardly ever ends a reply.
+R = Workload("GRPO", "grpo", 32, (128, 128), (1, 256), trl_micro=16, shape=LLAMA_1_5B)
+S = Workload("SFT", "sft", 32, (256, 256), (768, 768), trl_micro=8, shape=LLAMA_1_5B)
+# The sampler records a new graph whenever a third of its rows have ended: here, about 10 times.
+OFTEN_ENDING = random_models.ending_after(100, LLAMA_1_5B)
 JOBS = {
-    "R": Job("grpo", 32, 128, 256),
-    "R_long": Job("grpo", 8, 1024, 1024),
-    "S": Job("sft", 32, 256, 768),
-    "S_full": Job("sft", 32, 256, 768, lora_rank=0),
-    "D": Job("lm_dpo", 32, 256, 512),
+    "R": R,
+    "R_long": replace(R, rows=8, prompt=(1024, 1024), reply=(1, 1024), trl_micro=4),
+    "R_uneven": replace(R, reply=(1, 512), trl_micro=8, shape=OFTEN_ENDING),
+    "R_gemma": replace(R, shape=GEMMA_3_1B),
+    "R_qwen3_5": replace(R, shape=QWEN_3_5_2B),
+    "R_moe": replace(R, shape=QWEN_3_MOE_3B),
+    "R_nf4": replace(R, quantize="nf4"),
+    "S": S,
+    "S_full": replace(S, lora_rank=0),
+    "D": Workload("DPO", "lm_dpo", 32, (256, 256), (64, 512), trl_micro=4, shape=LLAMA_1_5B),
 }
 
 
-def rows_of(job: Job, steps: int) -> list[dict[str, str]]:
-    draw = random.Random(0)
-
-    def text(tokens: int) -> str:
-        return "".join(draw.choices(string.ascii_letters, k=tokens))  # a letter is a token
-
-    rows = [{"prompt": text(job.prompt)} for _ in range(steps * job.rows)]
-    for row in rows:
-        if job.script == "sft":
-            row["completion"] = text(job.reply - 1)  # and the end token
-        if job.script == "lm_dpo":
-            row["chosen"] = text(draw.randint(job.reply // 8, job.reply - 1))
-            row["rejected"] = text(draw.randint(job.reply // 8, job.reply - 1))
-    return rows
+def rehearsal(job: Workload) -> Workload:
+    shape = random_models.shrunk(job.shape)
+    if job.shape is OFTEN_ENDING:
+        shape = random_models.ending_after(8, shape)
+    return replace(job, rows=2, prompt=(8, 8), reply=(8, 16), shape=shape)
 
 
-def ours(job: Job, model: Path, scratch: Path) -> dict[str, float]:
-    keys: dict[str, Any] = {"model": model, "lora_rank": job.lora_rank, "steps": STEPS["ours"]}
-    keys |= {"data": write_rows(scratch / "rows.jsonl", rows_of(job, STEPS["ours"]))}
-    keys |= {"out_dir": scratch / "run", "eval_every": 0, "show_every": 0, "lr": 1e-5}
-    if job.script == "grpo":
-        keys |= {"prompts_per_step": job.rows, "group_size": GROUP, "max_new_tokens": job.reply}
-        keys |= {"rewards": {f"{ROOT}/bench/workloads.py:variety": 1}}
-    else:
-        keys["rows_per_step" if job.script == "sft" else "pairs_per_step"] = job.rows
-    script = importlib.import_module(job.script)
-    run_main(script.main, load_config(script.Config, [f"{job.script}_hf"], keys))
-    return read_metrics(scratch / "run")[-1]
+@functools.cache
+def checkpoint(scratch: Path, shape_as_json: str) -> tuple[str, int]:
+    """(its folder, its number of weights). It is built when a job first asks for it."""
+    folder = tempfile.mkdtemp(dir=scratch)
+    return folder, random_models.random_checkpoint_apart(Path(folder), json.loads(shape_as_json))
 
 
-def trl(job: Job, model: Path, scratch: Path) -> dict[str, float]:
-    import trl
-    from datasets import Dataset
-    from peft import LoraConfig
-
-    from bench.trl_side import Stopwatch
-
-    count = job.rows * GROUP if job.script == "grpo" else job.rows
-    tokens = (job.prompt + job.reply) * (2 if job.script == "lm_dpo" else 1)
-    micro = max(n for n in (1, 2, 4, 8, 16) if n <= count and n * tokens <= TRL_TOKENS_A_PASS)
-    options: dict[str, Any] = {
-        "output_dir": str(scratch),
-        "use_cpu": not CUDA,
-        "bf16": CUDA,
-        "model_init_kwargs": {"dtype": "bfloat16" if CUDA and job.lora_rank else "float32"},
-        "activation_checkpointing": False,
-        "max_steps": STEPS["trl"],
-        "learning_rate": 1e-5,
-        "per_device_train_batch_size": micro,
-        "gradient_accumulation_steps": count // micro,
-        "save_strategy": "no",
-        "report_to": "none",
-    }
-    watch = Stopwatch(takes_turns=False)
-    parts: dict[str, Any] = {"model": str(model), "callbacks": [watch]}
-    parts["train_dataset"] = Dataset.from_list(rows_of(job, STEPS["trl"]))
-    if job.lora_rank:
-        adapter = {"r": job.lora_rank, "lora_alpha": 32, "target_modules": "all-linear"}
-        parts["peft_config"] = LoraConfig(**adapter, task_type="CAUSAL_LM")
-
-    if job.script == "sft":
-        trainer: Any = trl.SFTTrainer(args=trl.SFTConfig(**options), **parts)
-    elif job.script == "lm_dpo":
-        trainer = trl.DPOTrainer(args=trl.DPOConfig(**options), **parts)
-    else:
-        options |= {"num_generations": GROUP, "max_completion_length": job.reply}
-        trainer = trl.GRPOTrainer(args=trl.GRPOConfig(**options), reward_funcs=variety, **parts)
-    trainer.train()
-    return dict(watch.steps[-1])
+def finished(trainer: Trainer, seconds: float) -> Trainer | None:
+    """Run it alone, so that it has all of the GPU's memory."""
+    trainer.seconds = seconds
+    try:
+        take_turns([trainer])
+    except TrainerFailed as failure:
+        print(failure, file=sys.stderr, flush=True)
+        return None
+    return trainer
 
 
-def run_side(side: str, folder: Path, jobs: dict[str, Job]) -> None:
-    """All the jobs in one process, so that they share its start-up and its compiled code."""
-    for name, job in jobs.items():
-        gc.collect()
-        if CUDA:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                step = {"ours": ours, "trl": trl}[side](job, folder / "model", Path(scratch))
-        except Exception:
-            traceback.print_exc()
-            continue
-        step["gib"] = torch.cuda.max_memory_allocated() / 2**30 if CUDA else 0
-        (folder / f"{side}-{name}.json").write_text(json.dumps(step))
+def profile(job: Workload, rows: list[Row], folder: Path, seconds: float) -> str:
+    command = sides.our_command(replace(job, steps=1), rows, folder)
+    trainer = Trainer(folder, ["-m", "bench.gpu_profile", json.dumps(asdict(job)), *command])
+    return (folder / "profile.md").read_text() if finished(trainer, seconds) else UNFINISHED
 
 
-def report(name: str, job: Job, folder: Path, weights: int) -> list[str]:
-    paths = [folder / f"{side}-{name}.json" for side in STEPS]
-    own, theirs = [json.loads(path.read_text()) if path.exists() else None for path in paths]
-    cells = [
-        f"{step['step_seconds']:.2f} s, {step['gib']:.0f} GiB" if step else "did not finish"
-        for step in (own, theirs)
+def our_rate(job: Workload, step: dict[str, float], weights: int) -> str:
+    if job.samples:
+        return f"{job.examples * step['tokens'] / step['generate_seconds']:,.0f} sampled tokens/s"
+    if job.script != "sft":
+        return ""
+    # A token costs 2 operations a weight forward, and as many for each of the two gradients.
+    # Under LoRA the weights' own gradient is not taken. Attention is left out.
+    tokens = job.rows * (job.prompt[1] + step["tokens"])
+    flops = (4 if job.lora_rank else 6) * weights * tokens / step["step_seconds"]
+    rate = f"{flops / 1e12:.3g} TFLOP/s"
+    for card, peak in PEAK_FLOPS.items():
+        if CUDA and card in torch.cuda.get_device_name():
+            rate += f", {flops / peak:.0%} of the peak"
+    return rate
+
+
+def last_step(side: Trainer | None) -> str:
+    if side is None:
+        return UNFINISHED
+    return f"{side.steps[-1]['step_seconds']:.2f} s, {side.peak_mib / 1024:.1f} GiB"
+
+
+def speed_up(job: Workload, ours: Trainer, trl: Trainer) -> str:
+    ratio = f"{trl.steps[-1]['step_seconds'] / ours.steps[-1]['step_seconds']:.1f}x"
+    difference = sides.difference(job, ours, trl)
+    return f"{ratio}, but on other work ({difference})" if difference else ratio
+
+
+def run_job(name: str, scratch: Path, args: argparse.Namespace) -> tuple[list[str], str]:
+    """(its line of the table, its profile or "")"""
+    job = rehearsal(JOBS[name]) if args.rehearse else JOBS[name]
+    model, weights = checkpoint(scratch, json.dumps(job.shape))
+    job = replace(job, model=model)
+    rows = make_rows(job, Letters())
+    # With an earlier job's kernels, the first step would be quicker than a user's is.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / f"{name}-inductor")
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / f"{name}-triton")
+
+    ours = finished(sides.ours(job, rows, scratch / f"{name}-ours"), args.seconds)
+    trl = None
+    if not args.no_trl:
+        shorter = replace(job, steps=TRL_STEPS)
+        trl = finished(sides.trl(shorter, rows, scratch / f"{name}-trl"), args.seconds)
+
+    starts = {"ours": ours, "TRL": trl}
+    line = [
+        name,
+        last_step(ours),
+        "" if args.no_trl else last_step(trl),
+        speed_up(job, ours, trl) if ours and trl else "",
+        ", ".join(f"{who} {side.turns[0]:.0f} s" for who, side in starts.items() if side),
+        our_rate(job, ours.steps[-1], weights) if ours else "",
     ]
-    ratio = f"{theirs['step_seconds'] / own['step_seconds']:.1f}x" if own and theirs else ""
-    rate = ""
-    if own and job.script == "grpo":
-        rate = f"{job.rows * GROUP * own['tokens'] / own['generate_seconds']:,.0f} sampled tokens/s"
-    if own and job.script == "sft":
-        # A token costs 2 operations a weight forward, and as many for each of the two gradients.
-        # Under LoRA the weights' own gradient is not taken. Attention is left out.
-        operations = (4 if job.lora_rank else 6) * weights * job.rows * (job.prompt + job.reply)
-        flops = operations / own["step_seconds"]
-        rate = f"{flops / 1e12:.3g} TFLOP/s"
-        for card, peak in PEAK_FLOPS.items():
-            if CUDA and card in torch.cuda.get_device_name():
-                rate += f", {flops / peak:.0%} of the peak"
-    return [name, *cells, ratio, rate]
+    print(table_line(line), end="", flush=True)
+    if not args.profile:
+        return line, ""
+    kernels = profile(job, rows, scratch / f"{name}-profile", args.seconds)
+    print(f"\n{kernels}", flush=True)
+    return line, kernels
+
+
+def conditions() -> str:
+    device = torch.cuda.get_device_name() if CUDA else "CPU"
+    installed = "installed" if importlib.util.find_spec("fla") else "not installed"
+    return (
+        f"{device}; torch {torch.__version__}. TRL runs without vLLM, and both sides without hub "
+        f"kernels. flash-linear-attention, for Qwen3.5, is {installed}.\n"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS))
-    parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--no-trl", action="store_true", help="time only our side")
+    parser.add_argument("--profile", action="store_true", help="also list our costliest kernels")
+    parser.add_argument("--seconds", type=float, default=270, help="the most for a side of a job")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes; it needs no GPU")
     args = parser.parse_args()
+    if unknown := [name for name in args.jobs if name not in JOBS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(JOBS)}")
     if not CUDA and not args.rehearse:
         print(f"skipped: torch {torch.__version__} sees no CUDA GPU on this machine")
         return
-    jobs = {name: JOBS[name] for name in args.jobs}
-    if args.rehearse:
-        jobs = {name: replace(job, rows=2, prompt=8, reply=16) for name, job in jobs.items()}
-    if args.side:
-        run_side(args.side[0], Path(args.side[1]), jobs)
-        return
 
+    os.environ.update(OFFLINE)
+    # TRL would spread a model over every GPU that it sees.
+    first_gpu, *_ = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpu
+
+    print(conditions(), flush=True)
+    print(table(HEADER, []), end="", flush=True)
+    lines, profiles = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        sizes = TWO_LAYERS if args.rehearse else QWEN_1_5B
-        weights = random_model(folder / "model", sizes, torch.bfloat16)
-        for side in STEPS:
-            command = [
-                sys.executable,
-                "-m",
-                "bench.gpu_bench",
-                *sys.argv[1:],
-                "--side",
-                side,
-                scratch,
-            ]
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL, timeout=SECONDS_A_SIDE)
-        rows = [report(name, job, folder, weights) for name, job in jobs.items()]
-    print(table(["Job", "A step of ours", "Of TRL's", "Speed-up", "Our rate"], rows))
-    print(f"{torch.cuda.get_device_name() if CUDA else 'CPU'}; torch {torch.__version__}")
-    if any("did not finish" in row for row in rows):
+        for name in dict.fromkeys(args.jobs):
+            try:
+                line, kernels = run_job(name, Path(scratch), args)
+            except Exception:  # as when this version of transformers lacks the job's family
+                traceback.print_exc()
+                line, kernels = [name, UNFINISHED, UNFINISHED, "", "", ""], ""
+            lines.append(line)
+            profiles.append(kernels)
+
+    is_complete = not any(UNFINISHED in cells for cells in [*lines, profiles])
+    if args.profile or not is_complete:  # other output has come between the lines
+        print(f"\n{table(HEADER, lines)}\n{conditions()}", end="")
+    if not is_complete:
         sys.exit("not every job finished")
 
 

@@ -10,6 +10,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -25,68 +26,86 @@ def end_turn() -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def take_turns(jobs: dict[Path, list[str]]) -> list[dict[str, Any]]:
-    """`jobs` is {the folder of a metrics.jsonl: Python's arguments}. One runs at a time."""
-    processes: dict[Path, subprocess.Popen[bytes]] = {}
-    results: dict[Path, dict[str, Any]] = {folder: {} for folder in jobs}
+class TrainerFailed(Exception):
+    """It crashed, or ran out of time. The message ends with its last output."""
+
+
+class Trainer:
+    """A process that calls `end_turn` after each step, and writes metrics.jsonl in `folder`."""
+
+    def __init__(self, folder: Path, arguments: list[str], seconds: float = 3600) -> None:
+        self.folder = folder
+        self.arguments = arguments  # Python's
+        self.seconds = seconds  # the most for all its turns together
+        self.log = folder.with_suffix(".log")
+        self.process: subprocess.Popen[bytes] | None = None
+        self.turns: list[float] = []  # the seconds of each. The first includes starting up
+        self.steps: list[dict[str, float]] = []  # its metrics, once it has ended
+        self.process_mib = 0.0
+
+    def take_turn(self) -> None:
+        start = time.time()
+        pid = self.wake()
+        left = self.seconds - sum(self.turns)
+        alarm = threading.Timer(left, os.kill, [pid, signal.SIGKILL])
+        alarm.start()
+        try:
+            _, status, usage = os.wait4(pid, os.WUNTRACED)
+        finally:
+            alarm.cancel()
+        self.turns.append(time.time() - start)
+        if os.WIFSTOPPED(status):
+            return
+        if status:
+            code = os.waitstatus_to_exitcode(status)  # -9 often means that memory ran out
+            how = "ran out of time" if self.turns[-1] >= left else f"ended with status {code}"
+            raise TrainerFailed(f"{self.folder.name} {how}:\n{self.log.read_text()[-3000:]}")
+        lines = (self.folder / "metrics.jsonl").read_text().splitlines()
+        self.steps = [json.loads(line) for line in lines]
+        self.process_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+    def wake(self) -> int:
+        """Start the process, or let it go on. Returns its id."""
+        if self.process:
+            os.kill(self.process.pid, signal.SIGCONT)
+        else:
+            with self.log.open("w") as out:
+                command, env = [sys.executable, *self.arguments], os.environ | ALLOCATOR
+                self.process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=out, stderr=out)
+        return self.process.pid
+
+    def median(self, key: str) -> float:
+        """Over the steps after the first, which warms up."""
+        return statistics.median(step.get(key, 0) for step in self.steps[1:] or self.steps)
+
+    @property
+    def peak_mib(self) -> float:
+        """Of the GPU if one was used, else of the process."""
+        return self.steps[-1].get("gpu_mib") or self.process_mib
+
+    @property
+    def startup_seconds(self) -> float:
+        return self.turns[0] - self.steps[0]["step_seconds"]
+
+
+def take_turns(trainers: list[Trainer]) -> None:
+    """Run them all to their ends. One runs at a time."""
     try:
-        while waiting := [folder for folder in jobs if "steps" not in results[folder]]:
-            for folder in waiting:
-                start, log, result = time.time(), folder.with_suffix(".log"), results[folder]
-                if folder in processes:
-                    os.kill(processes[folder].pid, signal.SIGCONT)
-                else:
-                    with log.open("w") as out:
-                        command, env = [sys.executable, *jobs[folder]], os.environ | ALLOCATOR
-                        processes[folder] = subprocess.Popen(
-                            command, cwd=ROOT, env=env, stdout=out, stderr=out
-                        )
-                _, status, usage = os.wait4(processes[folder].pid, os.WUNTRACED)
-                result.setdefault("first_turn", time.time() - start)
-                if os.WIFSTOPPED(status):
-                    continue
-                if status:
-                    sys.exit(f"{' '.join(jobs[folder])} failed:\n{log.read_text()[-3000:]}")
-                result["steps"] = [
-                    json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()
-                ]
-                result["startup"] = result["first_turn"] - result["steps"][0]["step_seconds"]
-                result["peak_mib"] = usage.ru_maxrss / (
-                    2**20 if sys.platform == "darwin" else 2**10
-                )
+        while waiting := [trainer for trainer in trainers if not trainer.steps]:
+            for trainer in waiting:
+                trainer.take_turn()
     finally:
-        for process in processes.values():  # after a failure, leave nothing asleep
-            process.kill()
-    return list(results.values())
+        for trainer in trainers:  # after a failure, leave nothing asleep
+            if trainer.process:
+                trainer.process.kill()
 
 
-def script_job(arguments: list[str], folder: Path) -> dict[Path, list[str]]:
-    """One of our scripts, with no evaluation."""
-    return {
-        folder: [
-            "-m",
-            "bench.our_side",
-            *arguments,
-            f"out_dir={folder}",
-            "eval_every=0",
-            "show_every=0",
-        ]
-    }
-
-
-def median(result: dict[str, Any], key: str) -> float:
-    """Over the steps after the first, which warms up."""
-    return statistics.median(step.get(key, 0) for step in result["steps"][1:] or result["steps"])
-
-
-def peak(result: dict[str, Any]) -> float:
-    """MiB: of the GPU if one was used, else of the process."""
-    return result["steps"][-1].get("gpu_mib") or result["peak_mib"]
+def table_line(cells: list[Any]) -> str:
+    return "| " + " | ".join(map(str, cells)) + " |\n"
 
 
 def table(header: list[str], rows: list[list[Any]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+    return "".join(map(table_line, [header, ["---"] * len(header), *rows]))
 
 
 def fill_in(page: Path, parts: dict[str, str]) -> None:
