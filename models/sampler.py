@@ -230,7 +230,8 @@ def completion(
     session: Any = None,
 ) -> Completion:
     """One row of the results, up to its first end token."""
-    ends = [t for t, token in enumerate(ids) if token in tokenizer.eos_ids]
+    end_ids = set(tokenizer.eos_ids)
+    ends = [t for t, token in enumerate(ids) if token in end_ids]
     finished = bool(ends)
     if finished:
         ids = ids[: ends[0] + 1]  # the end token stays: the loss must teach the model to stop
