@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+from .memory import recomputed
 
 
 class Variant(NamedTuple):
@@ -34,6 +35,10 @@ PLAIN = Variant()
 # A row at a time
 
 MOST_MASKED = 256  # queries in a mask. With a bound on them, a mask is linear in the row's length
+# A CPU's causal kernel skips keys only 512 at a time, so in a row of up to about twice that it
+# computes many scores just to hide them. Smaller blocks, each with only its own keys, are faster.
+CPU_BLOCK = 128
+CPU_BLOCKED_LENGTHS = range(CPU_BLOCK + 1, 1025)
 
 
 def attend_row(q: Tensor, k: Tensor, v: Tensor, variant: Variant = PLAIN) -> Tensor:
@@ -42,12 +47,15 @@ def attend_row(q: Tensor, k: Tensor, v: Tensor, variant: Variant = PLAIN) -> Ten
     S = k.size(2)
     shared = S - T  # tokens of a prompt that has had its own queries already
     window = variant.window or S
-    if window < S or variant.changes_scores or T < min(shared, MOST_MASKED):
+    needs_mask = window < S or variant.changes_scores
+    is_faster_masked = T < min(shared, MOST_MASKED) or (q.is_cpu and S in CPU_BLOCKED_LENGTHS)
+    if needs_mask or is_faster_masked:
+        size = CPU_BLOCK if q.is_cpu else MOST_MASKED
         blocks = []
-        for first in range(0, T, MOST_MASKED):
-            queries = slice(first, first + MOST_MASKED)
+        for first in range(0, T, size):
+            queries = slice(first, first + size)
             oldest = max(shared + first + 1 - window, 0)  # key that any of these queries can see
-            keys = slice(oldest, shared + first + MOST_MASKED)
+            keys = slice(oldest, shared + first + size)
             blocks.append(attend_block(q[:, :, queries], k[:, :, keys], v[:, :, keys], variant))
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=2)
 
@@ -63,7 +71,7 @@ def attend_row(q: Tensor, k: Tensor, v: Tensor, variant: Variant = PLAIN) -> Ten
 def attend_block(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Tensor:
     """`attend_row` for a few queries, under a mask."""
     if variant.changes_scores:  # the backward pass computes the scores again, so none are kept
-        return checkpoint(by_formula, q, k, v, variant, use_reentrant=False)
+        return recomputed(by_formula, q, k, v, variant)
     mask = visible(q, k, variant.window)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=variant.scale, enable_gqa=True)
 

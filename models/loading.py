@@ -350,7 +350,7 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
         )
         if is_4bit and cfg.mode == "export":
             hf = four_bits.dequantised(hf, stored)  # the adapter was trained on these values
-        model = TransformersLM(hf, config, stored)
+        model = TransformersLM(hf, config, products)
         probe(model)
         model.follow_stored_run(cfg.run_folder.checkpoints().values())
     elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
@@ -389,7 +389,7 @@ def assemble(cfg: Any, base: str, adapter: str, device: torch.device) -> LM:
     if device.type == "cpu" and isinstance(model, Decoder) and cfg.compile != "true":
         cpu.speed_up(model)
         if cfg.mode != "export":
-            store_as_published(model)
+            store_as_published(model, only_scores=cfg.kept_as != "base")
     return model.to(device)
 
 
@@ -426,17 +426,19 @@ def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Te
             raise UserError(f"model: {name} does not fit {files[0].parent}'s config")
 
 
-def store_as_published(model: Decoder) -> None:
-    """Frozen attention weights that were published in bfloat16 go back to it.
+def store_as_published(model: Decoder, only_scores: bool) -> None:
+    """Frozen weights that were published in bfloat16 go back to it, and are widened for each use.
 
-    That makes some room for the sampler's copy. They are widened for each use, which would be slow
-    for the larger MLPs, and for a model that is too large to get such a copy.
+    That costs little in a pass of many tokens, so a model that only scores, such as a teacher, does
+    it with all its blocks. One that samples does it with attention alone, to make room for the
+    sampler's copy, and not at all if it is too large to get such a copy.
     """
-    if sum(weight.nbytes for weight in model.model.layers.parameters()) < CPU_MEMORY // 2:
-        for name, weight in model.named_parameters():
-            is_spare = ".self_attn." in name and not weight.requires_grad
-            if is_spare and torch.equal(weight.bfloat16().float(), weight):
-                weight.data = weight.bfloat16()
+    blocks = model.model.layers
+    gets_a_copy = sum(weight.nbytes for weight in blocks.parameters()) < CPU_MEMORY // 2
+    for name, weight in blocks.named_parameters():
+        is_spare = only_scores or (gets_a_copy and ".self_attn." in name)
+        if is_spare and not weight.requires_grad and torch.equal(weight.bfloat16().float(), weight):
+            weight.data = weight.bfloat16()
 
 
 @torch.no_grad()

@@ -1,9 +1,12 @@
-"""How much memory a device has to spare, and how to tell that it has run out."""
+"""A device's memory: how much is spare, how to keep less in it, and when it has run out."""
 
 import gc
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 CPU_MEMORY = 2 << 30  # bytes to work in. More would not make a CPU faster
 
@@ -22,6 +25,12 @@ def usable_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return spare_memory(device)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def recomputed(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Activation checkpointing: keep only the arguments, and run it again in the backward pass."""
+    # Our models draw no random numbers, and a CUDA graph may not read the generator's state.
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False, **options)
 
 
 class DoesNotFit(MemoryError):

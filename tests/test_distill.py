@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import call, logged, refusal, run
+from helpers import call, logged, logits_of, refusal, run
 from test_structure import pasted
 
 
@@ -90,3 +90,21 @@ def test_a_teacher_of_another_family_grades_as_transformers_does(checkpoint, tmp
         for name in ("llama", "gpt2")
     )
     assert logged(tmp_path, "teacher_kl") == pytest.approx([teacher - student], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_teacher_that_was_published_in_16_bits_stays_so_and_grades_alike(checkpoint, tmp_path):
+    import shutil
+
+    from transformers import AutoModelForCausalLM
+
+    from plainloop.models import loading
+
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "teacher")
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    with loading.another_model(loading.LMConfig(), str(folder), "teacher") as its_config:
+        teacher = loading.load_named(its_config, None, torch.device("cpu"))
+    assert {weight.dtype for weight in teacher.model.layers.parameters()} == {torch.bfloat16}
+    ids = torch.arange(20, 32)[None]
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits[0]
+    torch.testing.assert_close(logits_of(teacher, ids), expected, atol=1e-5, rtol=1e-4)

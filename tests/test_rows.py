@@ -102,7 +102,7 @@ def test_a_trained_head_is_cast_once_for_all_chunks():
 
 @pytest.mark.parametrize("window", [None, 1, 40, 300, 5000])
 @pytest.mark.parametrize("extras", [{}, {"scale": 0.3}, {"cap": 2.0}, {"sinks": torch.randn(4)}])
-@pytest.mark.parametrize(("T", "S"), [(600, 600), (300, 700), (5, 700)])
+@pytest.mark.parametrize(("T", "S"), [(600, 600), (300, 700), (5, 700), (1100, 1200)])
 def test_each_variant_of_attention_is_its_formula(T, S, window, extras):
     q, k, v = (torch.randn(1, n, length, 8) for n, length in ((4, T), (2, S), (2, S)))
     inputs = [x.requires_grad_() for x in (q, k, v)]
