@@ -26,6 +26,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench.speed
 	$(BIN)/python -m bench.scaling
 	$(BIN)/python -m bench.large_data
+	$(BIN)/python -m bench.kept_bytes
 
 results: .venv/.dev
 	$(BIN)/python -m bench.results

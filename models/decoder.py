@@ -21,11 +21,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .fast_path import compiled
 from .kv_cache import KVCache
 from .logprobs import chunked_logprobs
+from .memory import recomputed
 from .rows import Ids, Rows, Tokens, pad
 from .sizes import Sizes
 
@@ -115,7 +115,7 @@ class Decoder(LM):
             inputs = (x, turn, partial(tokens.attend, i), kept, self.compute_dtype)
             if self.recomputes:
                 # Activation checkpointing: keep only the block's input, and run it again later.
-                x = checkpoint(block, *inputs, use_reentrant=False)
+                x = recomputed(block, *inputs)
             else:
                 x = block(*inputs)
         return self.model.norm(x).to(self.compute_dtype)

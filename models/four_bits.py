@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from plainloop.models.lora import shape_of
+from plainloop.models.memory import recomputed
 from plainloop.plumbing.messages import require
 
 
@@ -32,13 +33,16 @@ def settings(outline: Any, towers: Sequence[str], dtype: torch.dtype) -> Any:
     )
 
 
+def is_experts(layer: nn.Module, weight: Tensor) -> bool:
+    return hasattr(layer, "num_experts") and len(shape_of(weight)) == 3
+
+
 def quantising_experts() -> AbstractContextManager[Any]:
     """While a model loads in here, each tensor of experts is quantised as it is put in place."""
     bitsandbytes = require("bitsandbytes", "bitsandbytes")
 
     def in_4_bits(layer: nn.Module, name: str, weight: Any) -> Any:
-        is_experts = hasattr(layer, "num_experts") and weight.dim() == 3
-        if not is_experts or weight.is_meta:
+        if not is_experts(layer, weight) or weight.is_meta:
             return None  # it stays as it is
         packed, state = bitsandbytes.functional.quantize_4bit(weight.data, quant_type="nf4")
         small = nn.Parameter(packed, requires_grad=False)
@@ -64,7 +68,7 @@ def with_4_bit_weights(own_class: Any) -> type:
     class FourBitExperts(own_class):
         def forward(self, *args: Any, **options: Any) -> Tensor:
             # The backward pass dequantises again. Otherwise it would keep every layer in 16 bits.
-            return checkpoint(self.in_16_bits, *args, **options, use_reentrant=False)
+            return recomputed(self.in_16_bits, *args, **options)
 
         def in_16_bits(self, *args: Any, **options: Any) -> Tensor:
             whole = copy.copy(self)

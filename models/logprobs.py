@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .fast_path import compiled
+from .memory import recomputed
 from .sizes import tokens_in_a_chunk
 
 
@@ -44,7 +44,7 @@ def chunked_logprobs(model: Any, hidden: Tensor, targets: Tensor, temperature: f
         return logp.detach() + ((hidden - hidden.detach()) * slope).sum(dim=1)
 
     # If the head is trained too, the backward pass computes each chunk's logits again.
-    one_chunk: Any = functools.partial(checkpoint, plain, use_reentrant=False)
+    one_chunk: Any = functools.partial(recomputed, plain)
     head_is_frozen = not head(hidden[:0].detach()).requires_grad
     if hidden.requires_grad and head_is_frozen:
         one_chunk = with_slope

@@ -14,7 +14,7 @@ from plainloop.models.memory import is_out_of_memory
 from plainloop.models.rows import Ids
 from plainloop.models.sampling_copy import sampling_copy
 from plainloop.models.transformers_lm import TransformersLM
-from plainloop.plumbing.messages import UserError, first_line
+from plainloop.plumbing.messages import UserError, first_line, warn
 
 # Prompts of two lengths, so that one is padded, and one of them twice, so that it is shared.
 PROMPTS: list[Ids] = [[1, 2, 3], [4, 5], [1, 2, 3]]
@@ -34,38 +34,41 @@ def probe(model: TransformersLM) -> None:
         if not head_agrees(model):
             raise UserError(f"{refusal}: it does something to its logits that we do not")
         expected = torch.stack(list(map(reply_logits, PROMPTS, REPLIES)))
-        if flat_layers.may_fit(model.hf) and takes_flat_rows(model, expected):
+        if flat_layers.may_fit(model.hf):
+            if not (fault := fault_on_flat_rows(model, expected)):
+                return
+            warn(f"{model.hf.config.model_type} reads padded batches, which is slower: {fault}")
+        if model.is_recordable and not fault_on_path(model, expected):
             return
-        if agrees_without_error(model, expected):  # on padded rows, with a cache of fixed size
-            return
-        model.is_recordable = False
-        if not path_agrees(model, expected):
-            raise UserError(f"{refusal}: its logits change when rows are batched or cached")
+        model.is_recordable = False  # try a cache that grows, in place of one of fixed size
+        if fault := fault_on_path(model, expected):
+            raise UserError(f"{refusal}: {fault}")
     except (AttributeError, TypeError, ValueError, LookupError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         raise UserError(f"{refusal}: {first_line(error)}") from error
 
 
-def takes_flat_rows(model: TransformersLM, expected: Tensor) -> bool:
+def fault_on_flat_rows(model: TransformersLM, expected: Tensor) -> str:
+    """If there is none, the model stays on them."""
     own_attention = model.hf.config._attn_implementation
     flat_layers.install(model.hf)
     model.is_flat = True
-    if agrees_without_error(model, expected):
-        return True
-    model.hf.set_attn_implementation(own_attention)
-    model.is_flat = False
-    return False
+    if fault := fault_on_path(model, expected):
+        model.hf.set_attn_implementation(own_attention)
+        model.is_flat = False
+    return fault
 
 
-def agrees_without_error(model: TransformersLM, expected: Tensor) -> bool:
-    """Whatever goes wrong on one path, there is another to try."""
+def fault_on_path(model: TransformersLM, expected: Tensor) -> str:
+    """What goes wrong on the path that the model is set to, or "" if nothing does."""
     try:
-        return path_agrees(model, expected)
+        is_right = path_agrees(model, expected)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return False
+        return first_line(error)
+    return "" if is_right else "its logits change when rows are batched or cached"
 
 
 def head_agrees(model: TransformersLM) -> bool:
@@ -90,7 +93,9 @@ def path_agrees(model: TransformersLM, expected: Tensor) -> bool:
     steps = [cache.prefill()]
     for tokens in torch.tensor(REPLIES, device=model.device).T[:-1]:
         steps.append(cache.feed(tokens))
-    tolerance = 1e-3 if model.compute_dtype == torch.float32 else 0.1
+    tolerance = 0.1
+    if model.compute_dtype == torch.float32:  # which some GPU kernels round to TF32's 10 bits
+        tolerance = 1e-2 if model.device.type == "cuda" else 1e-3
     ours = (at_once, torch.stack(steps, dim=1))
     return all(close(model.head(hidden), expected, tolerance) for hidden in ours)
 

@@ -41,6 +41,7 @@ def retried_if_out_of_memory(function: Function) -> Function:
                 if model.is_sharded:
                     ranks.check_in(ranks.STARTING_OVER)
             sharding.start_over(model)
+            fast_path.switches.latest_graph = None  # its memory is of no use to a pass
             memory.release(model.device)
 
     return until_it_fits  # type: ignore[return-value]

@@ -93,9 +93,13 @@ def generate(
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise
+        if len(batch) == 1 and policy is not model:
+            policy = model  # the copy's memory is all that is left to give up
+        else:
+            sizes.halve_cache(model, len(batch), lengths[batch[-1]])
+        del start
         switches.latest_graph = None
         memory.release(model.device)
-        sizes.halve_cache(model, len(batch), lengths[batch[-1]])
     return [completions[i] for i in range(len(prompts))]
 
 
@@ -261,7 +265,8 @@ def check_fast_path(model: LM, start: Callable[[], Decoding]) -> None:
         return
     with fast_path.using(compiles=False, records=False):
         eager = start()
-        eager.prefill()
+        hidden = eager.cache.prefill()
+        eager.write_next(hidden)
         for _ in range(CHECKED_TOKENS - 1):
             eager.step()
     del eager.cache  # there may be room for only one
@@ -291,10 +296,22 @@ def check_fast_path(model: LM, start: Callable[[], Decoding]) -> None:
     gaps = (fast.logprobs - eager.logprobs).abs() + (fast.entropies - eager.entropies).abs()
     gap = gaps[:, :CHECKED_TOKENS].mean(dim=0).max().item()  # at the worst of the steps
     gap *= min(fast.temperature or 1, 1)  # a low temperature magnifies rounding
-    if gap <= TOLERANCE[model.compute_dtype] and torch.equal(fast.ids, eager.ids):
-        switches.checked.add(model)
-    else:
+    if not (gap <= TOLERANCE[model.compute_dtype] and torch.equal(fast.ids, eager.ids)):
         fast_path.stop_both(f"the fast decoding step differs from the eager one by {gap:.2g} nats")
+    elif not draws_alike(fast, fast.model.head(hidden)):
+        fast_path.stop_both("the compiled sampler draws other tokens than the eager one")
+    else:
+        switches.checked.add(model)
+
+
+def draws_alike(batch: Decoding, logits: Tensor) -> bool:
+    """Forced tokens leave the draw itself unchecked. From the same logits, it is nearly exact."""
+    free = torch.full_like(batch.forced, FREE)
+    inputs = (logits, free, batch.seeds, batch.t, batch.temperature, batch.top_p)
+    fast, _, _ = choose(*inputs)
+    with fast_path.using(compiles=False, records=False):
+        eager, _, _ = choose(*inputs)
+    return bool((fast == eager).float().mean() > 0.5)
 
 
 # --------------------------------------------------------------------------------------------------

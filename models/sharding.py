@@ -177,10 +177,10 @@ def gathered(model: Any) -> Iterator[None]:
 
     model.zero_grad()  # the last step's gradients are spent, and their room is needed
     return_freed_memory(model.device)
-    for unit in units(model):
-        unit.set_reshard_after_forward(False, recurse=False)
-        unit.unshard()
     try:
+        for unit in units(model):
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
         yield
         # FSDP's next backward pass fetches ahead whatever ran last, so all ranks must end alike.
         with torch.no_grad():

@@ -116,7 +116,11 @@ def cost_of(model: Any) -> Cost:
 
 
 def tokens_in_a_pass(model: Any) -> int:
-    tokens = int(PASS_SHARE * spare_memory(model.device) / cost_of(model).token)
+    spare = spare_memory(model.device)
+    if model.device.type == "cuda" and not model.is_sharded:
+        # A pass also makes a float32 gradient for each trained weight, and a 16-bit copy of it.
+        spare -= 6 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    tokens = int(PASS_SHARE * spare / cost_of(model).token)
     return min(max(tokens, FEWEST_TOKENS), MOST_TOKENS)
 
 
@@ -132,7 +136,11 @@ def micro_batches(
     most_rows: int = MOST_TOKENS,
     most_tokens: int | None = None,  # by default, what fits
 ) -> Iterator[list[int]]:
-    """Cut the rows, in order, into forward passes. A row over the bound gets a pass to itself."""
+    """Cut the rows, in order, into forward passes. A row over the bound gets a pass to itself.
+
+    Make each pass as it is yielded: `model.sizes.now` describes it, for `LM.recomputes` and for
+    `shrink_pass`.
+    """
     lengths = {i: sum(map(len, row)) for i, row in rows.items()}
     for_a_reply = 0  # what it costs beside its tokens, counted in tokens
     most_kept = model.sizes.most_kept_tokens

@@ -20,10 +20,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from plainloop.models import padded
 from plainloop.models.decoder import LM
+from plainloop.models.four_bits import is_experts
+from plainloop.models.memory import recomputed
 from plainloop.models.rows import Ids, Tokens
 from plainloop.models.transformers_loading import body_of, longrope_limit, renamer, towers
 from plainloop.plumbing.messages import UserError
@@ -50,6 +51,7 @@ class TransformersLM(LM):
         self.towers = towers(hf)
         self.stored_name: Callable[[str], str] = str  # see `follow_stored_run`
         spare_questions(body)
+        self.is_recordable = not has_experts_that_ask(body)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Each parameter under the name that it has in the run's checkpoints."""
@@ -124,6 +126,21 @@ class TransformersLM(LM):
             self.towers = []
 
 
+def has_experts_that_ask(body: nn.Module) -> bool:
+    """PyTorch runs all experts in one kernel only in bfloat16, on an H100 or a B200.
+
+    Elsewhere it asks the GPU which tokens each expert has. To be recorded, transformers would
+    instead copy an expert's weights for each of its tokens, which is slower than no graph at all.
+    """
+    for layer in body.modules():
+        for weight in layer.parameters(recurse=False):
+            if weight.device.type == "cuda" and is_experts(layer, weight):
+                generation, _ = torch.cuda.get_device_capability(weight.device)
+                dtype = getattr(weight, "quant_state", weight).dtype
+                return dtype != torch.bfloat16 or generation not in (9, 10)
+    return False
+
+
 def spare_questions(body: Any) -> None:
     """Some models ask the GPU something in every step, which a CUDA graph cannot do."""
     # GPT-2 asks whether a row is padded but has no mask. None of ours is.
@@ -141,7 +158,7 @@ def recomputing_blocks(body: nn.Module, wanted: bool) -> Iterator[None]:
     if wanted:
         blocks = next(part for part in body.modules() if isinstance(part, nn.ModuleList))
     for block in blocks:
-        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = functools.partial(recomputed, block.forward)
     try:
         yield
     finally:

@@ -26,6 +26,7 @@ from helpers import (
     randomise,
     run,
 )
+from pretend import pretend
 from test_hub import load
 from test_models import PROMPTS, REPLIES, TOKENIZER, grads, tiny, tokens
 from torch.torch_version import TorchVersion
@@ -33,6 +34,7 @@ from torch.torch_version import TorchVersion
 from plainloop import common
 from plainloop.models import attention, decoder, fast_path, kv_cache, lora, rows, sampler
 from plainloop.models.decoder import Decoder
+from plainloop.models.transformers_lm import has_experts_that_ask
 
 
 @contextlib.contextmanager
@@ -218,6 +220,21 @@ def test_every_family_records_its_step_and_catches_a_wrong_graph(
     assert "differs from the eager one" in line and recorder.call_count == 1
 
 
+@pytest.mark.parametrize(
+    ("generation", "dtype", "asks"),
+    [(9, torch.bfloat16, False), (8, torch.bfloat16, True), (9, torch.float32, True)],
+)
+def test_experts_are_recorded_only_where_one_kernel_runs_them_all(generation, dtype, asks):
+    experts, dense = torch.nn.Module(), torch.nn.Linear(2, 2)
+    experts.num_experts, experts.down_proj = (
+        4,
+        torch.nn.Parameter(torch.zeros(4, 2, 2, dtype=dtype)),
+    )
+    with pretend("cuda", capability=(generation, 0)):
+        assert has_experts_that_ask(torch.nn.Sequential(dense, experts).to("cuda")) == asks
+        assert not has_experts_that_ask(dense)
+
+
 def test_the_lstm_records_its_step_too(caplog):
     assert check_sampler(randomise(tiny("char_lstm"), std=0.3), caplog) > 1
 
@@ -391,6 +408,13 @@ def fails_in_mid_pass(function):
     return changed if function.__name__.endswith("attention") else function
 
 
+def draws_wrongly(function):
+    def with_other_seeds(logits, forced, seeds, *rest):
+        return function(logits, forced, seeds + 1, *rest)
+
+    return with_other_seeds if function.__name__ == "choose" else function
+
+
 def miscompiles(function):
     if function.__name__ != "after_attention":
         return function
@@ -398,7 +422,7 @@ def miscompiles(function):
 
 
 @pytest.mark.parametrize(
-    "fault", [fails_at_once, fails_in_backward, fails_in_mid_pass, miscompiles]
+    "fault", [fails_at_once, fails_in_backward, fails_in_mid_pass, miscompiles, draws_wrongly]
 )
 @pytest.mark.usefixtures("few_rows")
 def test_a_compiler_that_fails_costs_one_line(fault, compiler, tmp_path, monkeypatch, capsys):

@@ -166,10 +166,13 @@ def test_the_probe_notices_a_state_that_would_run_from_row_to_row(
     assert not load(build("lfm2", checkpoint, tmp_path)).is_flat
 
 
-def test_a_window_that_attention_is_not_told_of_keeps_a_model_off_flat_rows(checkpoint, tmp_path):
+def test_a_window_that_attention_is_not_told_of_keeps_a_model_off_flat_rows(
+    checkpoint, tmp_path, capsys
+):
     """Granite does not pass one on. The probe's rows are too short to show so long a window."""
     folder = edited(build("granite", checkpoint, tmp_path / "base"), tmp_path, sliding_window=64)
     assert not load(folder).is_flat
+    assert "padded batches, which is slower: NotImplementedError" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "olmo3", "mistral", "qwen3_5", "lfm2"])

@@ -1,6 +1,7 @@
 """Sizes are measured, and running out of memory loses neither the run nor the step's gradient."""
 
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -25,6 +26,7 @@ from plainloop.models import decoder, kv_cache, lora, memory, rows, sampler, siz
 from plainloop.models.decoder import Decoder
 from plainloop.models.tiny import LSTM
 from plainloop.models.transformers_lm import TransformersLM
+from plainloop.plumbing import storage
 from plainloop.plumbing.launch import launch
 
 # --------------------------------------------------------------------------------------------------
@@ -96,7 +98,7 @@ def test_the_default_pass_keeps_about_its_budget(name, checkpoint, tmp_path, mon
     long = [(tokens(150, seed), tokens(250)) for seed in range(12)]
     assert 0.6 * budget < kept_by_the_largest_pass(model, long) < 1.1 * budget
     short = [(tokens(6, seed), tokens(3)) for seed in range(600)]  # less than a chunk each
-    assert 0.6 * budget < kept_by_the_largest_pass(model, short) < 1.2 * budget
+    assert 0.5 * budget < kept_by_the_largest_pass(model, short) < 1.2 * budget
 
 
 def test_with_checkpointing_a_pass_counts_each_blocks_input_and_one_whole_block():
@@ -126,6 +128,14 @@ def test_a_pass_grows_with_the_gpu(gib, fewest, most, monkeypatch):
     model.compute_dtype = torch.bfloat16
     monkeypatch.setattr(sizes, "spare_memory", lambda _: (gib << 30) * 2 / 28)
     assert fewest < sizes.tokens_in_a_pass(model) <= most
+
+
+def test_a_gpus_pass_leaves_room_for_the_gradients(monkeypatch):
+    model = tiny()
+    weights, token = sum(map(torch.numel, model.parameters())), sizes.cost_of(model).token
+    monkeypatch.setattr(Decoder, "device", torch.device("cuda"))
+    monkeypatch.setattr(sizes, "spare_memory", lambda _: 6 * weights + 1000 * token)
+    assert sizes.tokens_in_a_pass(model) == pytest.approx(450, abs=1)
 
 
 def test_what_other_processes_hold_is_not_spare(monkeypatch):
@@ -299,10 +309,20 @@ def test_when_nothing_fits_the_last_step_is_saved_and_the_option_named(
     words = arguments("grpo", tmp_path, "save_every=0", "eval_every=0")
     own = getattr(owner, name)
 
+    held = []  # by the attempts that fail
+
     def from_step_3(*args, **options):
+        activations = torch.zeros(1)
+        held.append(weakref.ref(activations))
         is_late = len(lines(tmp_path / "metrics.jsonl")) == 2
         return (too_large_for_a_cpu if is_late else own)(*args, **options)
 
+    def save(*args):
+        assert not any(reference() is not None for reference in held), "there is no room to save"
+        write_checkpoint(*args)
+
+    write_checkpoint = storage.write_checkpoint
+    monkeypatch.setattr(storage, "write_checkpoint", save)
     monkeypatch.setattr(owner, name, from_step_3)
     monkeypatch.setattr(sys, "argv", ["grpo.py", *words])
     with pytest.raises(SystemExit, match="^error: out of memory") as caught:

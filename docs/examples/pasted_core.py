@@ -1,6 +1,6 @@
-"""A whole reinforcement-learning loop on the core's six files, with nothing else of plainloop.
+"""A whole reinforcement-learning loop on the core, with nothing else of plainloop.
 
-Copy common.py, and decoder.py, lora.py, rows.py, sampler.py and soap.py from models/, beside this.
+Copy common.py and models/ beside this.
 A tiny decoder with random weights learns, from rewards alone, to answer a digit with the next one.
 """
 
