@@ -51,6 +51,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
+from plainloop.common import Record, averages, gather, shard, standard_errors
 from plainloop.inputs import batching
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import Rewards
@@ -58,16 +59,15 @@ from plainloop.inputs.row import Row
 from plainloop.inputs.splits import Data
 from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.devices import pick_device
+from plainloop.models.key_types import Count, NonNegative, Sampling, Shaping, Share, Weights
+from plainloop.models.messages import UserError, warn
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError, warn
-from plainloop.plumbing.metrics import Record, averages, standard_errors
-from plainloop.plumbing.ranks import gather, pick_device, shard
 from plainloop.plumbing.run import Run
-from plainloop.plumbing.settings import Count, NonNegative, Sampling, Shaping, Share, Weights
 
 
 @dataclass

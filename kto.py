@@ -53,6 +53,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
+from plainloop.common import Record, as_records, averages, gather, standard_errors
 from plainloop.inputs.batching import all_logprobs, my_batches, reply_logprobs
 from plainloop.inputs.cache import Table
 from plainloop.inputs.dpo_pairs import labelled_row, unpaired
@@ -60,14 +61,13 @@ from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, weig
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.devices import pick_device
+from plainloop.models.key_types import Count, Positive
+from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError
-from plainloop.plumbing.metrics import Record, as_records, averages, standard_errors
-from plainloop.plumbing.ranks import gather, pick_device
 from plainloop.plumbing.run import Run
-from plainloop.plumbing.settings import Count, Positive
 
 
 @dataclass

@@ -50,6 +50,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from plainloop import common
+from plainloop.common import Record, as_records, averages, gather
 from plainloop.inputs.batching import answer_rows, my_batches
 from plainloop.inputs.cache import Table
 from plainloop.inputs.classifier import last_token_scores, score_replies
@@ -57,14 +58,13 @@ from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, own_
 from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.decoder import LM
+from plainloop.models.devices import pick_device
+from plainloop.models.key_types import Count, NonNegative
+from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError
-from plainloop.plumbing.metrics import Record, as_records, averages
-from plainloop.plumbing.ranks import gather, pick_device
 from plainloop.plumbing.run import Run
-from plainloop.plumbing.settings import Count, NonNegative
 
 
 @dataclass

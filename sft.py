@@ -55,21 +55,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop import common
+from plainloop.common import Record, averages, gather, standard_errors
 from plainloop.inputs.batching import answer_rows, my_batches, my_share
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import loading, sharding
 from plainloop.models.decoder import LM
+from plainloop.models.devices import pick_device
+from plainloop.models.key_types import Count, Free, NonNegative, Shaping, Share
+from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.saving import save_model
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError
-from plainloop.plumbing.metrics import Record, averages, standard_errors
-from plainloop.plumbing.ranks import gather, pick_device
 from plainloop.plumbing.run import Run
-from plainloop.plumbing.settings import Count, Free, NonNegative, Shaping, Share
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from bench.workloads import GROUP, MODEL, Workload
 from plainloop.models import cpu, hub
 from plainloop.models.decoder import Decoder
-from plainloop.plumbing.messages import read_json
+from plainloop.models.disk import read_json
 
 CUDA = torch.cuda.is_available()
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from plainloop.models import disk, tensor_files
 from plainloop.models.decoder import Decoder
-from plainloop.plumbing import storage
 
 END, PAD = 256, 257  # token ids
 
@@ -129,10 +129,10 @@ def random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype = torch
     for name, shape in shapes.items():
         is_norm = len(shape) == 1
         weights[name] = (torch.ones(shape) if is_norm else 0.02 * torch.randn(shape)).to(dtype)
-    storage.write_tensors(folder / "model.safetensors", weights)
+    tensor_files.write_tensors(folder / "model.safetensors", weights)
     write_byte_tokenizer(folder, config["vocab_size"])
     config |= {"eos_token_id": END, "architectures": ["LlamaForCausalLM"]}
-    storage.write_json(folder / "config.json", config)
+    disk.write_json(folder / "config.json", config)
     return sum(shape.numel() for shape in shapes.values())
 
 
@@ -177,6 +177,6 @@ def write_byte_tokenizer(folder: Path, size: int) -> None:
         "added_tokens": [{"id": END, "content": f"word{END}", "special": True} | exactly],
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
     }
-    storage.write_json(folder / "tokenizer.json", tokenizer)
+    disk.write_json(folder / "tokenizer.json", tokenizer)
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": f"word{END}"}
-    storage.write_json(folder / "tokenizer_config.json", about | {"pad_token": f"word{PAD}"})
+    disk.write_json(folder / "tokenizer_config.json", about | {"pad_token": f"word{PAD}"})

@@ -14,18 +14,16 @@ import soundfile
 import torch
 from torch import Tensor
 
-from plainloop.common import batches, rng
+from plainloop.common import Record, averages, batches, gather, rng, shard, standard_errors
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import A_FEW, Data
+from plainloop.models import disk
 from plainloop.models.audio import loading, sampler
 from plainloop.models.audio.average import Average
-from plainloop.plumbing import storage
+from plainloop.models.messages import progress, warn
 from plainloop.plumbing.folder import is_captioned
-from plainloop.plumbing.messages import progress, warn
-from plainloop.plumbing.metrics import Record, averages, standard_errors
 from plainloop.plumbing.plugins import load_task
-from plainloop.plumbing.ranks import gather, shard
 from plainloop.plumbing.run import Run
 
 WAV_LIST = "audio/metadata.jsonl"
@@ -76,7 +74,7 @@ def caption_row(row: Row) -> Row:
 def write_wav(path: Path, waveform: Tensor, sample_rate: int) -> None:
     """`waveform` is (samples,) or (channels, samples), from -1 to 1."""
     samples = waveform.nan_to_num().clamp(-1, 1)
-    with storage.atomic(path) as scratch:
+    with disk.atomic(path) as scratch:
         try:
             soundfile.write(scratch, samples.numpy().T, sample_rate, format="WAV")
         except soundfile.SoundFileError as error:

@@ -7,16 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plainloop.common import batches, rng
+from plainloop.common import batches, gather, rng, shard
 from plainloop.inputs.row import Row
 from plainloop.models import sampler, sharding
 from plainloop.models.decoder import LM
+from plainloop.models.messages import progress
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
 from plainloop.models.sizes import micro_batches
-from plainloop.plumbing.messages import progress
-from plainloop.plumbing.ranks import gather, shard
 
 
 def passes(cfg: Any, model: LM, tokens: dict[int, Any]) -> Iterator[list[int]]:

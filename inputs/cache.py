@@ -26,11 +26,12 @@ from typing import Any
 
 import numpy as np
 
+from plainloop.common import gather, shard
 from plainloop.inputs.file_formats import dataset_rows
 from plainloop.inputs.row import Row, as_messages
-from plainloop.plumbing import storage
-from plainloop.plumbing.messages import UserError, progress
-from plainloop.plumbing.ranks import gather, shard, world_size
+from plainloop.models import disk
+from plainloop.models.messages import UserError, progress
+from plainloop.models.ranks import world_size
 
 Key = Callable[[Row], str]  # rows with one key are one problem
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
@@ -103,7 +104,7 @@ def cached(
 ) -> Table:
     """Every rank must call this. They share the work, and one on each machine writes."""
     name = hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
-    folder = storage.cache_folder() / "rows" / name
+    folder = disk.cache_folder() / "rows" / name
     if not all(gather([folder.exists()])):
         lines = encoded_together(iter(rows), prepare, same)
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -159,7 +160,7 @@ def write(folder: Path, lines: Iterator[Any]) -> None:
                     file.write(line.encode())
             np.save(scratch / "index.npy", np.asarray(index).reshape(-1, len(COLUMNS)))
             for path in scratch.iterdir():
-                storage.flush(path)
+                disk.flush(path)
             scratch.rename(folder)
     except OSError as error:
         if not folder.exists():  # otherwise another run has just written the very same
@@ -173,7 +174,7 @@ def as_file(rows: Any, key: str) -> Path:
     """Rows that were handed to plainloop.run, as a JSONL file that the run's config can name."""
     if isinstance(rows, dict) or not (isinstance(rows, Sequence) or hasattr(rows, "with_format")):
         raise UserError(f"{key} must be a path, a list of rows or one split of a Dataset")
-    folder = storage.cache_folder() / "given"
+    folder = disk.cache_folder() / "given"
     folder.mkdir(parents=True, exist_ok=True)
     contents = hashlib.sha256()
 

@@ -17,10 +17,11 @@ from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row, as_messages
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
+from plainloop.models.devices import compute_dtype, pick_device
+from plainloop.models.disk import read_json
+from plainloop.models.messages import UserError, require, told_as
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.tokenizer import said
-from plainloop.plumbing.messages import UserError, read_json, require, told_as
-from plainloop.plumbing.ranks import compute_dtype, pick_device
 
 BATCH = 16  # texts that one of transformers' classifiers reads at once
 

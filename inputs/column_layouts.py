@@ -25,8 +25,8 @@ from plainloop.inputs.row import (
     text_or_messages,
     without_nulls,
 )
+from plainloop.models.messages import nearest
 from plainloop.models.tokenizer import Messages, said, split_reasoning
-from plainloop.plumbing.messages import nearest
 
 DIALOGUE_COLUMNS = ("messages", "conversations")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DIALOGUE_COLUMNS)

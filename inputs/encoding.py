@@ -14,6 +14,7 @@ from plainloop.inputs.column_layouts import fill, system_text, template_columns
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
 from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
 from plainloop.models.loading import load_tokenizer
+from plainloop.models.messages import say
 from plainloop.models.tokenizer import (
     Arguments,
     Messages,
@@ -21,7 +22,6 @@ from plainloop.models.tokenizer import (
     split_reasoning,
     split_reply_start,
 )
-from plainloop.plumbing.messages import say
 from plainloop.plumbing.plugins import load_task
 
 SHOWN = 400  # characters from each end of a long stretch of the first row

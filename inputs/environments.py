@@ -39,9 +39,9 @@ from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import TEXT_INPUTS, Rewards, all_succeed
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import Data
+from plainloop.models.messages import UserError, require, say
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import MARK, Messages, said, split_reply_start
-from plainloop.plumbing.messages import UserError, require, say
 from plainloop.plumbing.plugins import blame, load_function, users_code
 
 NOT_TOOLS = ("reset", "get_reward", "parse_tool_calls")

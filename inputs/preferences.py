@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from plainloop.common import batches
+from plainloop.common import Record, averages, batches, gather, pass_at_k, shard, standard_errors
 from plainloop.inputs import batching
 from plainloop.inputs.cache import Table
 from plainloop.inputs.column_layouts import template_columns
@@ -23,14 +23,13 @@ from plainloop.inputs.file_formats import read_rows
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import Data, prompt_key
+from plainloop.models import disk
 from plainloop.models.decoder import LM
+from plainloop.models.key_types import Count, NonNegative, Sampling, Shaping, Share
+from plainloop.models.messages import UserError, progress, say, warn
+from plainloop.models.ranks import rank
 from plainloop.models.sampler import Completion
-from plainloop.plumbing import storage
 from plainloop.plumbing.folder import SCRIPT, UNKNOWN, code_of
-from plainloop.plumbing.messages import UserError, progress, say, warn
-from plainloop.plumbing.metrics import Record, averages, pass_at_k, standard_errors
-from plainloop.plumbing.ranks import gather, rank, shard
-from plainloop.plumbing.settings import Count, NonNegative, Sampling, Shaping, Share
 
 Pool = Sequence[Record]  # one prompt's replies: {"completion": text, "reward": number or None}
 Picks = list[tuple[int, int, float]]  # (index of the chosen text, of the rejected text, weight)
@@ -185,7 +184,7 @@ class Preferences:
         if lost := of_each.count([]):
             warn(f"{lost} of {len(pools)} {split} prompts gave no pair")
         if pairs and cfg.mode == "train" and rank() == 0:
-            storage.write_lines(path, pairs)
+            disk.write_lines(path, pairs)
         return pairs
 
     def given_pool(self, group: list[Row]) -> Pool:

@@ -18,8 +18,8 @@ from torch import Tensor
 from plainloop.inputs.calls import call_all, wanted_by
 from plainloop.inputs.column_layouts import verls_answer
 from plainloop.inputs.row import Row, as_messages
+from plainloop.models.messages import UserError, nearest, say
 from plainloop.models.sampler import Completion
-from plainloop.plumbing.messages import UserError, nearest, say
 from plainloop.plumbing.plugins import blame, load_function
 
 Function = Callable[..., Any]

@@ -16,8 +16,8 @@ import tokenize
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from plainloop.models.messages import UserError
 from plainloop.models.tokenizer import Message, Messages, Tokenizer, said
-from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.settings import as_float
 
 # A bracket may just open a prompt, as in "[INST] ...", and a reply may be any JSON. So in a column

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from plainloop.models.decoder import Linear
+from .decoder import Linear
 
 CPU_INFO = Path("/proc/cpuinfo")
 CAPABILITY = torch.backends.cpu.get_cpu_capability()

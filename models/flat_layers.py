@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plainloop.models.attention import Variant
-from plainloop.models.rows import State, Tokens
-from plainloop.plumbing.messages import require
+from .attention import Variant
+from .messages import require
+from .rows import State, Tokens
 
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
 

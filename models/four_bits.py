@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plainloop.models.lora import shape_of
-from plainloop.models.memory import recomputed
-from plainloop.plumbing.messages import require
+from .lora import shape_of
+from .memory import recomputed
+from .messages import require
 
 
 def settings(outline: Any, towers: Sequence[str], dtype: torch.dtype) -> Any:

@@ -18,9 +18,9 @@ from typing import Any
 
 import yaml
 
-from plainloop.plumbing.folder import digest
-from plainloop.plumbing.messages import UserError, first_line, read_json, require
-from plainloop.plumbing.ranks import rank
+from .disk import digest, read_json
+from .messages import UserError, first_line, require
+from .ranks import rank
 
 # Patterns for the files that are fetched from the hub. Nothing else is: no pickle, and no code.
 TEMPLATE_FILES = "chat_template.jinja chat_template.json additional_chat_templates/*.jinja".split()

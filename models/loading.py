@@ -21,25 +21,24 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from plainloop.models import cpu, four_bits, hub, lora, saving, sharding, tiny, transformers_loading
-from plainloop.models.decoder import LM, Decoder, rope_settings
-from plainloop.models.memory import CPU_MEMORY
-from plainloop.models.probe import probe
-from plainloop.models.tokenizer import CharTokenizer, HFTokenizer, Tokenizer
-from plainloop.models.transformers_lm import TransformersLM
-from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
-from plainloop.plumbing.messages import (
-    UserError,
-    first_line,
-    read_json,
-    refuse_any,
-    require,
-    say,
-    warn,
+
+from . import (
+    checkpoints,
+    cpu,
+    four_bits,
+    hub,
+    lora,
+    saving,
+    sharding,
+    tensor_files,
+    tiny,
+    transformers_loading,
 )
-from plainloop.plumbing.ranks import compute_dtype, world_size
-from plainloop.plumbing.settings import (
+from .decoder import LM, Decoder, rope_settings
+from .devices import compute_dtype
+from .disk import read_json
+from .key_types import (
     Count,
     Fraction,
     Free,
@@ -50,6 +49,12 @@ from plainloop.plumbing.settings import (
     Weights,
     Whole,
 )
+from .memory import CPU_MEMORY
+from .messages import UserError, first_line, refuse_any, require, say, warn
+from .probe import probe
+from .ranks import world_size
+from .tokenizer import CharTokenizer, HFTokenizer, Tokenizer
+from .transformers_lm import TransformersLM
 
 
 @dataclass
@@ -275,7 +280,7 @@ def load_model(cfg: LMConfig, task: Any, device: torch.device) -> LM:
         return starting_model(cfg, task, device)
     if not cfg.run_folder.has_result():
         model = starting_model(cfg, task, device)
-        cfg.run_folder.load_unfinished(storage.trainable(model))
+        cfg.run_folder.load_unfinished(checkpoints.trainable(model))
         return model
     if (final / "config.json").exists():  # whole weights, which need no base
         return assemble(cfg, str(final), "", device)
@@ -407,7 +412,7 @@ def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Te
 
     This is strict: a weight that is left over or left out means that we built the wrong model.
     """
-    saved = {name: file for file in map(storage.Saved, files) for name in file}
+    saved = {name: file for file in map(tensor_files.Saved, files) for name in file}
     # A tied weight is one parameter under two names, and the files may hold either or both.
     names_of: dict[nn.Parameter, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
@@ -448,7 +453,7 @@ def add_score(model: LM, files: list[Path]) -> None:
     score = nn.Linear(hidden.size(1), 1, bias=False, device=hidden.device)
     saving.network(model).score = score
     score.weight.zero_()
-    for saved in map(storage.Saved, files):
+    for saved in map(tensor_files.Saved, files):
         if "score.weight" in saved:
             if saved["score.weight"].shape != score.weight.shape:
                 raise UserError(f"model: {files[0].parent} has several labels, and not one score")

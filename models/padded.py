@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from plainloop.models import sizes
-from plainloop.models.rows import Ids, pad, rectangles
-from plainloop.plumbing.messages import require
+from . import sizes
+from .messages import require
+from .rows import Ids, pad, rectangles
 
 
 def read(model: Any, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:

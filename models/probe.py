@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plainloop.models import flat_layers
-from plainloop.models.memory import is_out_of_memory
-from plainloop.models.rows import Ids
-from plainloop.models.sampling_copy import sampling_copy
-from plainloop.models.transformers_lm import TransformersLM
-from plainloop.plumbing.messages import UserError, first_line, warn
+from . import flat_layers
+from .memory import is_out_of_memory
+from .messages import UserError, first_line, warn
+from .rows import Ids
+from .sampling_copy import sampling_copy
+from .transformers_lm import TransformersLM
 
 # Prompts of two lengths, so that one is padded, and one of them twice, so that it is shared.
 PROMPTS: list[Ids] = [[1, 2, 3], [4, 5], [1, 2, 3]]

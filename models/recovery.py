@@ -8,9 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from plainloop.models import fast_path, memory, sharding, sizes
-from plainloop.models.decoder import LM
-from plainloop.plumbing import ranks
+from . import fast_path, memory, ranks, sharding, sizes
+from .decoder import LM
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plainloop.models import hub, lora
-from plainloop.models.decoder import LM
-from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing import storage
-from plainloop.plumbing.messages import read_json
-from plainloop.plumbing.ranks import rank
+from . import disk, hub, lora, tensor_files
+from .decoder import LM
+from .disk import read_json
+from .ranks import rank
+from .tokenizer import Tokenizer
 
 
 def network(model: Any) -> Any:
@@ -26,8 +25,8 @@ def save_model(cfg: Any, tokenizer: Tokenizer, model: LM, name: str) -> None:
     Every rank calls this, since with shard=true each holds a part of the weights.
     """
     if rank() > 0:
-        if storage.is_split(next(model.parameters())):
-            storage.send(own_weights(model))
+        if tensor_files.is_split(next(model.parameters())):
+            tensor_files.send(own_weights(model))
         return
 
     base, adapter = hub.sources(cfg)
@@ -42,12 +41,12 @@ def save_model(cfg: Any, tokenizer: Tokenizer, model: LM, name: str) -> None:
             write_adapter(cfg, model, base, folder)
         copy_tokenizer(base, adapter, folder)
         keys = {key: getattr(cfg, key) for key in hub.PROMPT_KEYS if hasattr(cfg, key)}
-        storage.write_json(folder / hub.PROMPT_FILE, keys)
+        disk.write_json(folder / hub.PROMPT_FILE, keys)
 
         # A base model names only the end of a document, but this one has learned to end its turn.
         settings = folder / "generation_config.json"
         ends = {"eos_token_id": tokenizer.eos_ids}
-        storage.write_json(settings, read_json(settings, optional=True) | ends)
+        disk.write_json(settings, read_json(settings, optional=True) | ends)
 
 
 def write_adapter(cfg: Any, model: LM, base: str, folder: Path) -> None:
@@ -74,13 +73,13 @@ def call_it_a_classifier(path: Path, pad_id: int) -> None:
     family = config.get("architectures", ["Llama"])[0].partition("For")[0]
     config["architectures"] = [family.removesuffix("LMHeadModel") + "ForSequenceClassification"]
     config |= {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
-    storage.write_json(path, config)
+    disk.write_json(path, config)
 
 
 def write_weights(model: Any, folder: Path, dtype: str) -> None:
     """All the weights, with any adapter merged in, and config.json."""
     if not hasattr(model, "hf"):
-        storage.write_tensors(folder / "model.safetensors", cast(own_weights(model), dtype))
+        tensor_files.write_tensors(folder / "model.safetensors", cast(own_weights(model), dtype))
         config = model.config
     else:  # transformers renames and fuses some weights as it reads them, so it must write them too
         always_float32 = model.hf._keep_in_fp32_modules_strict or ()
@@ -89,7 +88,7 @@ def write_weights(model: Any, folder: Path, dtype: str) -> None:
         config = read_json(folder / "config.json")
     if dtype != "float32":
         config = {"dtype": dtype} | config  # a config that names no dtype means float32
-    storage.write_json(folder / "config.json", with_dtype(config, dtype))
+    disk.write_json(folder / "config.json", with_dtype(config, dtype))
 
 
 def own_weights(model: LM) -> dict[str, Tensor]:
@@ -137,7 +136,7 @@ def copy_tokenizer(base: str, adapter: str, folder: Path) -> None:
     if has_template(templated[-1]) and not has_template(folder):
         template = read_json(templated[-1] / "tokenizer_config.json")["chat_template"]
         settings = folder / "tokenizer_config.json"
-        storage.write_json(settings, read_json(settings) | {"chat_template": template})
+        disk.write_json(settings, read_json(settings) | {"chat_template": template})
 
 
 def has_template(folder: Path) -> bool:

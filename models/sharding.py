@@ -30,10 +30,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from plainloop.models import lora, sizes
-from plainloop.models.decoder import Decoder, rope_frequencies
-from plainloop.plumbing.ranks import check_in
-from plainloop.plumbing.storage import part_like
+from . import lora, sizes
+from .decoder import Decoder, rope_frequencies
+from .ranks import check_in
+from .tensor_files import part_like
 
 Pass = TypeVar("Pass")
 MANY_WEIGHTS = 50_000_000  # with fewer to train, their gradients' memory is not worth returning

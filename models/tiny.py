@@ -18,15 +18,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plainloop.models import fast_path
-from plainloop.models.decoder import LM, Decoder
-from plainloop.models.rows import State, Tokens, pad
-from plainloop.models.soap import SOAP, param_groups
-from plainloop.models.tokenizer import CharTokenizer
-from plainloop.plumbing import storage
-from plainloop.plumbing.folder import digest
-from plainloop.plumbing.messages import UserError, progress, write_line
-from plainloop.plumbing.ranks import rank
+from . import disk, fast_path, tensor_files
+from .decoder import LM, Decoder
+from .disk import digest
+from .messages import UserError, progress, write_line
+from .ranks import rank
+from .rows import State, Tokens, pad
+from .soap import SOAP, param_groups
+from .tokenizer import CharTokenizer
 
 # Of width, layers and warm_steps. An LSTM is slow to learn to copy from its prompt.
 DEFAULTS = {"transformer": (64, 2, 800), "lstm": (128, 1, 2000)}
@@ -109,10 +108,10 @@ def warm_started(cfg: Any, task: Any) -> Path:
             return -model.logprobs(prompts, replies)[mask].mean()
 
         fit(model, next_loss, steps, cfg.warm_lr)
-        storage.write_tensors(folder / "model.safetensors", model.state_dict())
-        storage.write_json(folder / "config.json", config)
+        tensor_files.write_tensors(folder / "model.safetensors", model.state_dict())
+        disk.write_json(folder / "config.json", config)
         special_tokens = {"special_tokens": tokenizer.special_tokens}
-        storage.write_json(folder / "char_tokenizer.json", special_tokens)
+        disk.write_json(folder / "char_tokenizer.json", special_tokens)
 
     return cached_start(cfg, task, [config, steps], make)
 
@@ -152,16 +151,16 @@ def cached_start(cfg: Any, task: Any, settings: Any, make: Callable[[Path], None
     settings = [settings, cfg.seed, cfg.warm_batch, cfg.warm_lr, cfg.task_args]
     name = hashlib.sha256(str(settings).encode() + digest(files)).hexdigest()[:16]
 
-    folder = storage.cache_folder() / f"{cfg.model}-{name}"
+    folder = disk.cache_folder() / f"{cfg.model}-{name}"
     # Under torchrun the first rank here does the work. The others wait on the lock.
-    with storage.lock(folder.with_suffix(".lock"), wait=True):
+    with disk.lock(folder.with_suffix(".lock"), wait=True):
         if not folder.exists():
             # How a sum rounds depends on the number of threads, and torchrun changes that number.
             threads = torch.get_num_threads()
             torch.set_num_threads(1)
             torch.manual_seed(cfg.seed)
             try:
-                with storage.atomic(folder) as scratch, fast_path.using(False, False):
+                with disk.atomic(folder) as scratch, fast_path.using(False, False):
                     make(scratch)
             finally:
                 torch.set_num_threads(threads)

@@ -21,13 +21,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from plainloop.models import padded
-from plainloop.models.decoder import LM
-from plainloop.models.four_bits import is_experts
-from plainloop.models.memory import recomputed
-from plainloop.models.rows import Ids, Tokens
-from plainloop.models.transformers_loading import body_of, longrope_limit, renamer, towers
-from plainloop.plumbing.messages import UserError
+from . import padded
+from .decoder import LM
+from .four_bits import is_experts
+from .memory import recomputed
+from .messages import UserError
+from .rows import Ids, Tokens
+from .transformers_loading import body_of, longrope_limit, renamer, towers
 
 
 class TransformersLM(LM):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from plainloop.models import four_bits
-from plainloop.models.hub import LOADING_RULES
-from plainloop.plumbing.messages import UserError, require, say, told_as
+from . import four_bits
+from .hub import LOADING_RULES
+from .messages import UserError, require, say, told_as
 
 
 def from_pretrained(

@@ -23,13 +23,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plainloop.models import lora
-from plainloop.models.decoder import LM
-from plainloop.models.sampler import Completion, completion
-from plainloop.models.saving import network
-from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing.messages import UserError, refuse_any
-from plainloop.plumbing.ranks import gather, rank
+from plainloop.common import gather
+
+from . import lora
+from .decoder import LM
+from .messages import UserError, refuse_any
+from .ranks import rank
+from .sampler import Completion, completion
+from .saving import network
+from .tokenizer import Tokenizer
 
 LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
 LARGEST_GAP = 0.25  # nats a token. Rounding gives far less; another model gives more

@@ -29,8 +29,10 @@ from typing import Any
 
 from torch import Tensor
 
-from plainloop.plumbing import plugins, storage
-from plainloop.plumbing.messages import UserError, read_json, require, warn
+from plainloop.models import checkpoints, disk
+from plainloop.models.disk import digest, read_json
+from plainloop.models.messages import UserError, require, warn
+from plainloop.plumbing import plugins
 from plainloop.plumbing.settings import marked
 
 FORMAT = 1  # of run.json and the checkpoints
@@ -89,7 +91,7 @@ class RunFolder:
     def open_newest(self) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
         """(tensors, state) of the newest whole checkpoint. Both are empty if there is none."""
         for path in reversed(self.checkpoints().values()):
-            if found := storage.open_checkpoint(path):
+            if found := checkpoints.open_checkpoint(path):
                 return found
             warn(f"{path} is damaged; trying the checkpoint before it")
         if self.has_run():
@@ -102,7 +104,7 @@ class RunFolder:
         """For a run with no final/: load its last checkpoint, if any. Returns that one's state."""
         tensors, state = self.open_newest()
         if state:
-            storage.restore(tensors, live)
+            checkpoints.restore(tensors, live)
         weights = "last checkpoint" if state else "untrained model"
         warn(f"{self.path} holds no finished run, so this is the {weights}")
         return state
@@ -243,17 +245,17 @@ class RunFolder:
         if not self.has_run() and any(before.get(part) != record[part] for part in record):
             for name in made_early:  # an attempt with other settings has left them
                 (self / name).unlink(missing_ok=True)
-        storage.write_json(self / "run.json", record | {"started": self.started()})
+        disk.write_json(self / "run.json", record | {"started": self.started()})
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """`with folder.writing("final") as scratch:` fills a folder, whose files then move in."""
         target = (self / name).resolve()  # through a symbolic link, if it is one
-        with storage.scratch_for(self / name) as scratch:
+        with disk.scratch_for(self / name) as scratch:
             yield scratch
             files = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
             for file in files:
-                with storage.atomic(target / file) as new:
+                with disk.atomic(target / file) as new:
                     shutil.move(scratch / file, new)
             # An earlier result may have been cut into other shards.
             for old in target.iterdir():
@@ -325,21 +327,6 @@ def contents_of(cfg: Any, name: str) -> str:
     if captions and (is_captioned(cfg, name) or not cfg.run_folder.has_job_defaults()):
         return digest(captions).hex()[:16]
     return fingerprint(name)
-
-
-def digest(files: Sequence[Path]) -> bytes:
-    # Files are large, so a process reads them again only when they have changed.
-    return read_digest(*[(file, file.stat().st_ino, file.stat().st_ctime_ns) for file in files])
-
-
-@functools.cache
-def read_digest(*versions: tuple[Path, int, int]) -> bytes:
-    total = hashlib.sha256()
-    for path, _, _ in versions:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                total.update(block)
-    return total.digest()
 
 
 def function_fingerprint(function: Any) -> str:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from plainloop.plumbing.messages import UserError, require
+from plainloop.models.messages import UserError, require
 
 
 def pyplot() -> Any:

@@ -18,7 +18,7 @@ from fractions import Fraction
 from typing import Any
 
 from plainloop.inputs.row import Row
-from plainloop.plumbing.messages import UserError, printable, require, warn
+from plainloop.models.messages import UserError, printable, require, warn
 
 # --------------------------------------------------------------------------------------------------
 # The rewards. Each gives None, "not scored", for a row that has no gold.

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop.models.hub import LOADING_RULES
-from plainloop.plumbing.messages import require, told_as
+from plainloop.models.messages import require, told_as
 
 REWARDS = {"transcript": 1.0}
 MODELS = {"whisper": "openai/whisper-small", "clap": "laion/clap-htsat-unfused"}

@@ -19,7 +19,7 @@ import torch
 from plainloop.common import batches
 from plainloop.inputs.splits import is_held_out
 from plainloop.models.hub import LOADING_RULES
-from plainloop.plumbing.messages import require
+from plainloop.models.messages import require
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 JUDGE_BATCH = 32  # texts that it reads at once

@@ -29,7 +29,7 @@ from plainloop.models.audio.speech import (
     log_mels,
     parse_digits,
 )
-from plainloop.plumbing.messages import UserError, say
+from plainloop.models.messages import UserError, say
 from plainloop.tasks.listeners import load_listener, mono, resample
 
 TINY_MODEL = "speech"

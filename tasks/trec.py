@@ -18,7 +18,7 @@ It needs `scale=none`, as dividing by the std would undo it, and `score_by_group
 
 from typing import Any
 
-from plainloop.plumbing.messages import UserError
+from plainloop.models.messages import UserError
 from plainloop.tasks import answers
 
 REWARDS = {"rare_answer": 1.0}

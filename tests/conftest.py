@@ -13,7 +13,7 @@ from helpers import SMOL, randomise  # noqa: E402
 
 from plainloop.inputs import sft_examples, splits  # noqa: E402
 from plainloop.models import hub  # noqa: E402
-from plainloop.plumbing.messages import UserError  # noqa: E402
+from plainloop.models.messages import UserError  # noqa: E402
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"

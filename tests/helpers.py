@@ -19,10 +19,10 @@ from plainloop.inputs.calls import Session
 from plainloop.models import sampler
 from plainloop.models.audio import sampler as flow
 from plainloop.models.decoder import LM
+from plainloop.models.messages import UserError
 from plainloop.plumbing import plugins
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.launch import run_main
-from plainloop.plumbing.messages import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
 REWARDED = ["grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]

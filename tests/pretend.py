@@ -12,8 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from plainloop.models import fast_path
-from plainloop.plumbing import ranks
+from plainloop.models import devices, fast_path
 
 CPU = torch.device("cpu")
 FOLLOW_THE_FIRST = {"copy_", "view_as", "expand_as"}
@@ -107,7 +106,7 @@ def pretend(kind, capability=(7, 5)):
     device = torch.device(kind, 0)
     autocast = torch.autocast
     with (
-        mock.patch.object(ranks, "available_devices", lambda: [kind, "cpu"]),
+        mock.patch.object(devices, "available_devices", lambda: [kind, "cpu"]),
         mock.patch("torch.cuda.device_count", lambda: 1),
         mock.patch("torch.cuda.get_device_capability", lambda _: capability),
         mock.patch("torch.cuda.mem_get_info", lambda _: (15 << 30, 15 << 30)),

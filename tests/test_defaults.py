@@ -15,7 +15,7 @@ import grpo
 import plainloop
 import sft
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.metrics import Health
+from plainloop.plumbing.health import Health
 
 RATES = {"sft": (2e-5, 2e-4), "grpo": (1e-6, 2e-5)}
 RATES |= dict.fromkeys(["lm_dpo", "kto"], (1e-6, 1e-5))

@@ -21,7 +21,7 @@ from helpers import (
 from test_rewards import reward_key
 
 import grpo
-from plainloop.plumbing import storage
+from plainloop.models import disk
 
 pytestmark = pytest.mark.slow
 
@@ -174,7 +174,7 @@ def test_a_reward_may_fork_and_spawn_and_leave_an_orphan(tmp_path):
     words = [reward_key(tmp_path, source), "steps=2", "eval_every=0", "show_every=1"]
     finish(command("grpo", tmp_path / "run", *words))
     try:
-        storage.lock(tmp_path / "run/.lock", wait=False).close()
+        disk.lock(tmp_path / "run/.lock", wait=False).close()
     finally:
         os.kill(int((tmp_path / "orphan").read_text()), signal.SIGKILL)
     last = json.loads((tmp_path / "run/samples.jsonl").read_text().splitlines()[-1])

@@ -35,8 +35,8 @@ from plainloop.inputs import classifier, column_layouts, file_formats
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
-from plainloop.models import hub, loading
-from plainloop.plumbing import launch, plugins, storage
+from plainloop.models import hub, loading, tensor_files
+from plainloop.plumbing import launch, plugins
 from plainloop.plumbing.config import load_config
 from plainloop.tasks import answers
 
@@ -565,7 +565,7 @@ def test_a_flow_model_may_have_torchs_encoder_layer_a_part_named_score_and_compl
         # Sampling takes no gradient, so it must not go past the adapter.
         assert len(set(logged(folder, "variety", "eval"))) == 3
         call("flow_dpo", folder, "mode=export")
-        assert "turns" in storage.Saved(folder / "export/model.safetensors")
+        assert "turns" in tensor_files.Saved(folder / "export/model.safetensors")
 
 
 def test_a_captioned_folder_is_only_sampled_a_few_times(tmp_path):

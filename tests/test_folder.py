@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 from test_released import FIRST, copy_of
 
 import grpo
-from plainloop.models import sampler
+from plainloop.models import disk, messages, sampler
+from plainloop.models.messages import UserError
 from plainloop.plumbing import folder as folders
-from plainloop.plumbing import messages, settings, storage
+from plainloop.plumbing import settings
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import UserError
 
 pytestmark = pytest.mark.slow
 
@@ -257,7 +257,7 @@ def test_a_refused_start_leaves_no_lock_while_its_error_is_kept(tmp_path):
         path.write_bytes(b"")
     with pytest.raises(UserError, match="no whole checkpoint") as kept:
         run("grpo", tmp_path)
-    storage.lock(tmp_path / ".lock", wait=False).close()
+    disk.lock(tmp_path / ".lock", wait=False).close()
     assert kept.value.__traceback__
 
 

@@ -10,7 +10,7 @@ from helpers import trl_templates, write_rows
 import sft
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.sft_examples import load_examples
-from plainloop.plumbing.messages import UserError
+from plainloop.models.messages import UserError
 
 pytestmark = pytest.mark.slow
 MARKERS = re.compile(r"<\|?[\w▁｜|]*[|｜][\w▁｜|]*>|<\w+_of_turn>|\[/?(?:INST|TOOL_\w+)\]")

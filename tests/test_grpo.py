@@ -22,10 +22,10 @@ from helpers import (
 
 import grpo
 from plainloop import common
+from plainloop.common import pass_at_k, standard_errors
 from plainloop.models import sampler
 from plainloop.models.decoder import LM
 from plainloop.models.rows import pad
-from plainloop.plumbing.metrics import pass_at_k, standard_errors
 from plainloop.plumbing.plugins import load_task
 
 

@@ -15,8 +15,8 @@ from plainloop.inputs import file_formats as files
 from plainloop.models import loading
 from plainloop.models.audio import loading as audio
 from plainloop.plumbing.config import load_config
+from plainloop.plumbing.display import show_sample
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.messages import show_sample
 
 ROWS = [{"prompt": 'é, "q"; a\u2028b\nc', "answer": "007"}, {"prompt": "1e5", "answer": "true"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

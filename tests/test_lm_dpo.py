@@ -26,9 +26,9 @@ from plainloop.inputs.dpo_pairs import preference_row
 from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.row import Row
 from plainloop.models import loading
+from plainloop.models.messages import UserError
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.plugins import load_task
 from plainloop.tasks import sentiment
 

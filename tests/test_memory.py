@@ -22,11 +22,10 @@ from test_hub import load
 from test_models import PROMPTS, sample, saved_bytes, tiny, tokens
 
 import grpo
-from plainloop.models import decoder, kv_cache, lora, memory, rows, sampler, sizes
+from plainloop.models import checkpoints, decoder, kv_cache, lora, memory, rows, sampler, sizes
 from plainloop.models.decoder import Decoder
 from plainloop.models.tiny import LSTM
 from plainloop.models.transformers_lm import TransformersLM
-from plainloop.plumbing import storage
 from plainloop.plumbing.launch import launch
 
 # --------------------------------------------------------------------------------------------------
@@ -321,8 +320,8 @@ def test_when_nothing_fits_the_last_step_is_saved_and_the_option_named(
         assert not any(reference() is not None for reference in held), "there is no room to save"
         write_checkpoint(*args)
 
-    write_checkpoint = storage.write_checkpoint
-    monkeypatch.setattr(storage, "write_checkpoint", save)
+    write_checkpoint = checkpoints.write_checkpoint
+    monkeypatch.setattr(checkpoints, "write_checkpoint", save)
     monkeypatch.setattr(owner, name, from_step_3)
     monkeypatch.setattr(sys, "argv", ["grpo.py", *words])
     with pytest.raises(SystemExit, match="^error: out of memory") as caught:

@@ -255,7 +255,7 @@ def test_a_plug_in_gets_its_own_models_tasks_and_common(tmp_path):
             "helper.py": "from common import ONE",
             "r.py": """
                 import helper, models.judge
-                from plainloop.plumbing.messages import UserError  # this one is ours
+                from plainloop.models.messages import UserError
                 def f(texts):
                     from tasks import HUNDRED
                     return [helper.ONE + models.judge.TEN + HUNDRED] * len(texts)

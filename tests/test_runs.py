@@ -29,8 +29,8 @@ from helpers import (
 )
 from safetensors.torch import load_file
 
-from plainloop.plumbing import storage
-from plainloop.plumbing.messages import UserError
+from plainloop.models import disk
+from plainloop.models.messages import UserError
 from plainloop.plumbing.run import Run
 
 pytestmark = pytest.mark.slow
@@ -148,7 +148,7 @@ def test_a_folder_of_other_files_or_of_a_live_run_is_left_alone(tmp_path):
         "not a plainloop run" in refusal(run, "grpo", tmp_path)
         and (tmp_path / "config.yaml").read_text() == "mine"
     )
-    with storage.lock(tmp_path / "busy/.lock", wait=False):
+    with disk.lock(tmp_path / "busy/.lock", wait=False):
         assert "another run" in refusal(run, "grpo", tmp_path / "busy")
 
 

@@ -15,7 +15,7 @@ import importlib, sys
 sys.path.insert(0, {root!r})
 from plainloop.models.sampler import sampling_copy
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.messages import UserError
+from plainloop.models.messages import UserError
 from plainloop.plumbing.launch import run_main
 from plainloop.plumbing.run import Run
 

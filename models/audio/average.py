@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plainloop.models import lora
-from plainloop.plumbing import storage
+from .. import checkpoints, lora
 
 MOST_DECAY = 0.9
 
@@ -21,7 +20,7 @@ class Average:
 
     def __init__(self, model: Any, cfg: Any) -> None:
         self.every = every = cfg.ema_every if cfg.ema else 0
-        self.live = storage.trainable(model) if every else {}
+        self.live = checkpoints.trainable(model) if every else {}
         self.mean = {f"ema/{name}": p.detach().clone() for name, p in self.live.items()}
         self.twin = lora.frozen_copy(model, keep_adapter=True) if every else model
 

@@ -13,18 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from plainloop.models import hub, lora, saving, tiny
-from plainloop.models.audio import pipelines
-from plainloop.models.audio.average import Average
-from plainloop.models.audio.sounds import TinyFlow
-from plainloop.models.audio.speech import TinySpeech
-from plainloop.models.loading import add_adapter, load_adapter
-from plainloop.plumbing import storage
 from plainloop.plumbing.config import RunConfig
-from plainloop.plumbing.messages import UserError
 from plainloop.plumbing.plugins import load_function, users_code
-from plainloop.plumbing.ranks import compute_dtype, rank
-from plainloop.plumbing.settings import (
+
+from .. import checkpoints, hub, lora, saving, tensor_files, tiny
+from ..devices import compute_dtype
+from ..key_types import (
     Code,
     Count,
     File,
@@ -35,6 +29,13 @@ from plainloop.plumbing.settings import (
     Weights,
     Whole,
 )
+from ..loading import add_adapter, load_adapter
+from ..messages import UserError
+from ..ranks import rank
+from . import pipelines
+from .average import Average
+from .sounds import TinyFlow
+from .speech import TinySpeech
 
 # What the scripts ask of a model. docs/audio.md describes these, and the optional ones.
 INTERFACE = ("parameters", "latent_shape", "sample_rate", "encode_text", "velocity", "decode")
@@ -128,11 +129,11 @@ def load_model(cfg: FlowConfig, task: Any, device: torch.device) -> Any:
         return model
     if not cfg.run_folder.has_result():
         average = Average(model, cfg)
-        state = cfg.run_folder.load_unfinished(storage.trainable(model) | average.mean)
+        state = cfg.run_folder.load_unfinished(checkpoints.trainable(model) | average.mean)
         return average.model(state["step"]) if state else model
     if cfg.has_adapter:
-        saved = storage.Saved(cfg.folder / cfg.result / "adapter_model.safetensors")
-        storage.restore(saved, lora.adapter_weights(network))
+        saved = tensor_files.Saved(cfg.folder / cfg.result / "adapter_model.safetensors")
+        checkpoints.restore(saved, lora.adapter_weights(network))
     else:
         load_weights(network, cfg.folder / cfg.result / "model.safetensors")
     return model
@@ -155,7 +156,7 @@ def starting_model(cfg: FlowConfig, task: Any, device: torch.device) -> Any:
     elif cfg.lora_rank:
         add_adapter(cfg, trained_part(model))
 
-    trainable = storage.trainable(model)
+    trainable = checkpoints.trainable(model)
     if not trainable:
         raise UserError(f"model: {cfg.model} has frozen every weight")
     for p in trainable.values():
@@ -183,7 +184,7 @@ def build(cfg: FlowConfig, dtype: torch.dtype = torch.float32) -> Any:
 
 def load_weights(model: nn.Module, path: Path) -> None:
     """The file may lack only what the model has frozen, and so has loaded for itself."""
-    saved = dict(storage.Saved(path))
+    saved = dict(tensor_files.Saved(path))
     own = model.state_dict()
     for name, tensor in saved.items():
         if name not in own or own[name].shape != tensor.shape:
@@ -221,7 +222,7 @@ def warm_started(cfg: FlowConfig, task: Any) -> Path:
             return F.mse_loss(model.velocity(x_t, t, condition), noise - clips)
 
         tiny.fit(model, next_loss, cfg.warm_steps, cfg.warm_lr)
-        storage.write_tensors(folder / "model.safetensors", model.state_dict())
+        tensor_files.write_tensors(folder / "model.safetensors", model.state_dict())
 
     return tiny.cached_start(cfg, task, cfg.warm_steps, make) / "model.safetensors"
 
@@ -239,4 +240,4 @@ def save_model(cfg: FlowConfig, model: Any, name: str) -> None:
             buffers = [name for name, _ in network.named_buffers()]
             dtype = cfg.export_dtype if name == "export" else "float32"
             weights = saving.cast(lora.merged_weights(network), dtype, spared=buffers)
-            storage.write_tensors(folder / "model.safetensors", weights)
+            tensor_files.write_tensors(folder / "model.safetensors", weights)

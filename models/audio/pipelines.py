@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plainloop.models import hub
-from plainloop.plumbing.messages import UserError, read_json, require, told_as
+from .. import hub
+from ..disk import read_json
+from ..messages import UserError, require, told_as
 
 
 class Pipeline(nn.Module):

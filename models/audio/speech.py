@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plainloop.models.audio.sounds import TIME_FEATURES, Block, normalise, time_features
+from .sounds import TIME_FEATURES, Block, normalise, time_features
 
 # --------------------------------------------------------------------------------------------------
 # The codec. It has no network:

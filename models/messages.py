@@ -1,16 +1,13 @@
-"""What the user is told: errors that need no traceback, warnings, progress, samples and tables."""
+"""What the user is told: errors that need no traceback, warnings and progress."""
 
 import difflib
 import importlib
-import json
-import math
 import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -110,33 +107,3 @@ def require(module: str, extra: str, what: str = "this") -> Any:
         raise UserError(
             f'{what} needs the package {package}. In the plainloop folder: pip install ".[{extra}]"'
         ) from None
-
-
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    """An `optional` file that is not there is an empty mapping."""
-    if optional and not path.exists():
-        return {}
-    with told_as(f"cannot read {path}"):
-        return dict(json.loads(path.read_bytes()))
-
-
-def show_sample(sample: dict[str, Any], limit: int = sys.maxsize) -> None:
-    """Show a sample's texts, each cut at `limit` characters, and its reward."""
-    for key, value in sample.items():
-        if key == "prompt" and isinstance(value, list):
-            value = value[-1]["content"]
-        if key == "reward" and value is not None:
-            value = f"{value:.3f}"
-        if isinstance(value, str):
-            if len(value) > limit:
-                value = value[:limit] + "..."
-            say(f"{key:>12}: " + value.replace("\n", "\n" + " " * 14))
-
-
-def show_table(columns: dict[str, dict[str, float]]) -> None:
-    """Show {heading: {metric: value}}, with a line for each metric."""
-    say(f"{'held-out':<28}" + "".join(f"{heading:>10}" for heading in columns))
-    for metric in dict.fromkeys(metric for column in columns.values() for metric in column):
-        values = [column.get(metric) for column in columns.values()]
-        cells = [f"{math.nan if value is None else value:>10.3f}" for value in values]
-        say(f"{metric:<28}" + "".join(cells))
