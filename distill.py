@@ -40,10 +40,11 @@ less noise but needs both models' logits. Gu et al. also credit a token with wha
 Read `distill_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens.
 """
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,31 +52,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import Record, averages, gather, shard, standard_errors
-from plainloop.inputs import batching
-from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.rewards import Rewards
-from plainloop.inputs.row import Row
-from plainloop.inputs.splits import Data
-from plainloop.models import loading
+from plainloop.common import Example, Record, averages, gather, is_due, standard_errors
+from plainloop.models import batching, lora
 from plainloop.models.decoder import LM
-from plainloop.models.devices import pick_device
 from plainloop.models.key_types import Count, NonNegative, Sampling, Shaping, Share, Weights
-from plainloop.models.messages import UserError, warn
+from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
 from plainloop.models.sampler import Completion
-from plainloop.models.saving import save_model
-from plainloop.plumbing.launch import launch
-from plainloop.plumbing.run import Run
+from plainloop.models.tokenizer import Tokenizer
 
 
 @dataclass
-class Config(loading.TuningKeys, loading.LMConfig):
-    """Distillation's own keys. `--help` lists them with all the others."""
+class TrainConfig(common.LanguageKeys):
+    """The keys that `train` reads: this script's own, and those of the base class, in common.py."""
 
-    # the model to learn from, named as `model` is; its tokens must have the student's ids
-    teacher: Weights = ""
+    lr: NonNegative = 1e-5  # the peak learning rate
+    lr_with_lora = 1e-4  # its default when lora_rank is above 0
     prompts_per_step: Count = 16  # over all ranks
     group_size: Count = 1  # completions of each prompt
     eval_samples: Sampling[Count] = 1  # completions of each held-out prompt
@@ -84,23 +77,6 @@ class Config(loading.TuningKeys, loading.LMConfig):
     temperature: Sampling[NonNegative] = 1.0
     # sample only from the likeliest tokens that hold this much probability
     top_p: Sampling[Share] = 1.0
-
-    usual_rates = (1e-5, 1e-4)  # the default lr for a real model: all weights, and LoRA
-
-    def __post_init__(self) -> None:
-        if self.mode == "train" and self.temperature == 0:
-            raise UserError("temperature must be above 0 to train: the loss is a mean over samples")
-
-    def starting_weights(self) -> dict[str, Any]:
-        """A run is held to its teacher's weights too."""
-        names = {"model": "teacher", "adapter": "teacher's adapter"}
-        if self.mode in ("train", "eval"):
-            with loading.another_model(self, self.teacher, "teacher") as teacher:
-                theirs = {names[key]: base for key, base in teacher.starting_weights().items()}
-        else:  # nothing reads it, so it may be gone
-            recorded = self.run_folder.record().get("bases", {})
-            theirs = {key: recorded[key] for key in names.values() if key in recorded}
-        return super().starting_weights() | theirs
 
 
 # --------------------------------------------------------------------------------------------------
@@ -124,16 +100,43 @@ def distill_loss(
 # Training
 
 
-def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> None:
+@dataclass
+class Setup:
+    """The prompts, and a reward if there is one. It is only measured, and never trained on."""
+
+    tokenizer: Tokenizer
+    prompts: Sequence[Example]
+    held_out: Sequence[Example]
+    reward: common.Reward | None = None
+
+
+def train(cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, run: common.Run) -> None:
     params = [p for p in student.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, student)
-    rows = setup.data.train
 
-    for step in run.steps(student, optimizer, len(rows), cfg.prompts_per_step):
+    def validate(step: int) -> None:
+        """Score the held-out examples, and keep the weights if they are the best so far."""
+        if cfg.eval_every > 0 and setup.held_out and not run.has_evaluated(step):
+            run.log_evaluation(step, *evaluate(cfg, student, teacher, setup))
+            if step == run.best_step:
+                run.save_weights("best", student)
+
+    validate(0)
+    done = run.restore(student, optimizer)  # 0, unless this run was stopped before
+    if is_due(done, cfg.eval_every, cfg.steps):
+        validate(done)  # it may have stopped between a step and its evaluation
+
+    for step in range(done + 1, cfg.steps + 1):
+        lr = common.learning_rate(cfg, step)
+        common.set_lr(optimizer, lr)
+        lora.set_dropout(student, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
+
         # 1. The student writes. This rank has its own completions, and every rank's records.
-        drawn = common.draw_rows(len(rows), cfg.prompts_per_step, cfg.seed, step)
-        problems = [rows[i] for i in drawn for _ in range(cfg.group_size)]
-        completions, records = rollouts(cfg, setup, student, problems, step)
+        drawn = common.draw_rows(len(setup.prompts), cfg.prompts_per_step, cfg.seed, step)
+        prompts = [setup.prompts[i] for i in drawn]
+        completions, records = rollouts(
+            cfg, student, setup, prompts, cfg.group_size, ("tokens", step), steps_done=step - 1
+        )
         count = sum(record["tokens"] for record in records)
         run.lap("generate")  # a stopwatch, for the log
 
@@ -141,22 +144,33 @@ def train(cfg: Config, setup: "Setup", run: Run, student: LM, teacher: LM) -> No
         teacher_logp = grade(cfg, teacher, completions)
         totals = accumulate_gradient(cfg, student, completions, teacher_logp, count)
 
-        # 3. Sum over the ranks, cap the gradient's norm, and step.
-        if not cfg.shard:  # a sharded model has summed them in the backward pass
+        # 3. Sum over the ranks, clip the gradient, and step. Clipping keeps one odd batch from
+        # undoing the run. Skip the step if the gradient is inf or NaN, which would ruin the
+        # weights, or if it is 0, when Adam's momentum alone would move them.
+        if not student.is_sharded:  # a sharded model has summed them in the backward pass
             sync_gradients(params)
-        grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
-        if run.allows_update(grad_norm):
+        grad_norm = common.clip_gradients(params, cfg.max_grad_norm)
+        if math.isfinite(grad_norm) and grad_norm > 0:
             optimizer.step()
         optimizer.zero_grad()
+        lora.set_dropout(student, 0.0)  # evaluation has none
 
-        # 4. Log, and evaluate and save if it is time to.
+        # 4. Log, evaluate, save, and perhaps stop.
         total_loss, total_kl = torch.tensor(gather(totals)).sum(dim=0).tolist()
-        run.end_step({"loss": total_loss, "teacher_kl": total_kl} | averages(records), records)
+        metrics = {"loss": total_loss, "teacher_kl": total_kl} | averages(records)
+        run.log(step, metrics | {"grad_norm": grad_norm, "lr": lr}, records)
+        if is_due(step, cfg.eval_every, cfg.steps):
+            validate(step)
+        must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
+        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+            run.save()
+        if must_stop:
+            break
 
 
 @retried_if_out_of_memory
 def accumulate_gradient(
-    cfg: Config, student: LM, completions: list[Completion], teacher_logp: Tensor, count: int
+    cfg: TrainConfig, student: LM, completions: list[Completion], teacher_logp: Tensor, count: int
 ) -> list[list[float]]:
     """A micro-batch at a time, each adding to the gradient. Returns each one's loss and KL."""
     _, mask = pad([one.ids for one in completions], student.device)
@@ -170,7 +184,7 @@ def accumulate_gradient(
     return totals
 
 
-def grade(cfg: Config, teacher: LM, completions: list[Completion]) -> Tensor:
+def grade(cfg: TrainConfig, teacher: LM, completions: list[Completion]) -> Tensor:
     """The teacher's log p of each token that the student wrote: (completions, T)."""
     # A head may have spare rows past its last token, and the student's may have more of them.
     last = teacher.vocab_size - 1
@@ -179,22 +193,34 @@ def grade(cfg: Config, teacher: LM, completions: list[Completion]) -> Tensor:
 
 
 def rollouts(
-    cfg: Config, setup: "Setup", student: LM, problems: list[Row], step: int
+    cfg: TrainConfig,
+    student: LM,
+    setup: Setup,
+    prompts: Sequence[Example],
+    G: int,  # completions of each prompt
+    stream: tuple[str, int],  # with the seed and a row's number, it decides that row's tokens
+    steps_done: int = 0,  # the reward is told this
 ) -> tuple[list[Completion], list[Record]]:
-    """A completion for each problem. Step 0 means evaluation. `rewards` are only measured."""
-    G = cfg.group_size if step > 0 else cfg.eval_samples
-    mine = shard(len(problems), together=G)
-    purpose = ("tokens", step)
-    completions = batching.sample_replies(cfg, student, setup.tokenizer, problems, mine, purpose)
-    rows = [problems[i] for i in mine]
-    scores = setup.rewards.score_text(rows, completions, step, [i // G for i in mine])
-    return completions, gather(list(map(batching.as_record, rows, completions, scores)))
+    """This rank's completions, and the records of all ranks'. Row i is of prompt i // G."""
+    mine = {i: prompts[i // G] for i in common.shard(len(prompts) * G, together=G)}
+    write = common.writer(
+        student, setup.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
+    )
+    completions = list(common.sample(cfg, student, write, mine, stream).values())
+    asked = list(mine.values())
+    scores: list[Record] = [{} for _ in asked]
+    if setup.reward:
+        scores = setup.reward(asked, completions, [i // G for i in mine], steps_done)
+    return completions, gather(list(map(common.as_record, asked, completions, scores)))
 
 
-def evaluate(cfg: Config, setup: "Setup", student: LM, teacher: LM) -> tuple[Record, list[Record]]:
+def evaluate(
+    cfg: TrainConfig, student: LM, teacher: LM, setup: Setup
+) -> tuple[Record, list[Record]]:
     """The reverse KL on held-out prompts, always with the same random numbers."""
-    rows = [row for row in setup.data.held_out for _ in range(cfg.eval_samples)]
-    completions, records = rollouts(cfg, setup, student, rows, step=0)
+    completions, records = rollouts(
+        cfg, student, setup, setup.held_out, cfg.eval_samples, ("tokens", 0)
+    )
     logp = batching.scored_by(cfg, student, completions, cfg.temperature or 1)
     sums = gather((logp - grade(cfg, teacher, completions)).sum(dim=1).tolist())  # padding holds 0
     for record, total in zip(records, sums, strict=True):
@@ -237,53 +263,67 @@ def sync_gradients(params: list[Any]) -> None:
                 dist.all_reduce(message)
 
 
-# --------------------------------------------------------------------------------------------------
-# Starting up
+# ==================================================================================================
+# The command line. All above this line needs only common.py and models/. To paste this script into
+# your own project, take that part and write another `main`: see docs/python.md.
+
+from plainloop.inputs.examples import examples_of
+from plainloop.models.devices import pick_device
+from plainloop.models.loading import TuningKeys
+from plainloop.plumbing.language import LanguageJob, LMConfig
+from plainloop.plumbing.launch import launch
+from plainloop.plumbing.teacher import check_teacher, load_teacher, teacher_fingerprints
 
 
-class Setup:
-    """All that the config names, but the models. It is read first, so mistakes show at once."""
+@dataclass
+class Config(TrainConfig, TuningKeys, LMConfig):
+    """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
 
-    def __init__(self, cfg: Config) -> None:
-        encoder = Encoder(cfg)
-        self.task = encoder.task
-        self.tokenizer = ours = encoder.tokenizer
-        if cfg.mode in ("train", "eval"):
-            with loading.another_model(cfg, cfg.teacher, "teacher") as teacher:
-                theirs = loading.load_tokenizer(teacher, self.task)
-            if teacher.system_prompt not in ("", cfg.system_prompt):
-                warn("the teacher reads the student's prompts, and not its own system_prompt")
-            if list(ours.vocabulary) != list(theirs.vocabulary)[: ours.size]:
-                raise UserError(
-                    f"teacher: {cfg.teacher} gives its tokens other ids than {cfg.model} does. "
-                    "Take two models with one tokenizer, or run sft.py on the teacher's replies"
-                )
-            ours.context = min(ours.context, theirs.context)
+    # the model to learn from, named as `model` is; its tokens must have the student's ids
+    teacher: Weights = ""
 
-        made_with = [ours.identity, ours.context]
-        self.data = Data(cfg, self.task, encode=encoder.problem, made_with=made_with)
-        self.rewards = Rewards(cfg, self.task, self.data, default="")
-        self.data.check_columns(self.rewards.columns_read)
-        encoder.show(self.data.train)
+    def __post_init__(self) -> None:
+        if self.mode == "train" and self.temperature == 0:
+            raise UserError("temperature must be above 0 to train: the loss is a mean over samples")
+
+    def starting_weights(self) -> dict[str, Any]:
+        """A run is held to its teacher's weights too."""
+        return super().starting_weights() | teacher_fingerprints(self, self.teacher)
 
 
-def main(cfg: Config) -> dict[str, Any]:
+def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
-    setup = Setup(cfg)
-    with Run(cfg, setup.data, judged_by=["teacher_kl"]) as run:
-        student = loading.load_model(cfg, setup.task, device)
-        teacher: Any = None
-        if cfg.mode in ("train", "eval"):
-            with loading.another_model(cfg, cfg.teacher, "teacher") as its_config:
-                teacher = loading.load_named(its_config, setup.task, device)
-        asked = setup.data.held_out
-        return run.do(  # whichever of these `mode` asks for
-            train=partial(train, cfg, setup, run, student, teacher),
-            evaluate=partial(evaluate, cfg, setup, student, teacher),
-            sample=partial(batching.answer_rows, cfg, student, setup.tokenizer, asked),
-            save=partial(save_model, cfg, setup.tokenizer, student),
+    job = LanguageJob(cfg, device)
+    if cfg.mode == "export":
+        return job.export(job.trained_model())
+
+    if cfg.mode != "sample":
+        check_teacher(job, cfg.teacher)
+    tokenizer = job.tokenizer
+    data = job.read(encode=job.encoder.problem, made_with=[tokenizer.identity, tokenizer.context])
+    rewards = job.rewards(default="")
+    data.check_columns(rewards.columns_read)
+    setup = Setup(tokenizer, examples_of(data.train), examples_of(data.held_out), rewards)
+    if cfg.mode == "sample":
+        student = job.trained_model()
+        write = common.writer(
+            student, tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
         )
+        return job.show(common.answer(cfg, student, write, setup.held_out))
+    if cfg.mode == "eval":
+        student = job.trained_model()
+        return job.report(*evaluate(cfg, student, load_teacher(job, cfg.teacher), setup))
+
+    job.encoder.show(data.train)
+    with job.training():
+        student = job.starting_model()
+        teacher = load_teacher(job, cfg.teacher)
+        run = job.start_run(
+            student, len(setup.prompts), cfg.prompts_per_step, judged_by=["teacher_kl"]
+        )
+        train(cfg, student, teacher, setup, run)
+        return run.finish(student)
 
 
 if __name__ == "__main__":

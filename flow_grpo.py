@@ -49,13 +49,13 @@ Departures from the paper. It tunes image models, and adds noise to every step. 
 `noisy_steps` get noise and a gradient. As in its code, log p and the KL are means over the latent,
 and the KL leaves out a factor of 1 / |dt|.
 
-Read `flow_grpo_loss`, then `train` and `sample_paths`. inputs/audio_clips.py scores the clips and
-writes wav files. Shapes: P prompts, G clips of each, B clips in a pass, K noisy
-steps, ... the model's own latent shape.
+Read `flow_grpo_loss`, then `train` and `sample_paths`.
+Shapes: P prompts, G clips of each, B clips in a pass, K noisy steps, ... the model's latent shape.
 """
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -66,25 +66,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import as_records, averages, batches, gather
-from plainloop.inputs.audio_clips import Clips
+from plainloop.common import (
+    Record,
+    as_records,
+    averages,
+    batches,
+    gather,
+    is_due,
+    rng,
+    standard_errors,
+)
 from plainloop.models import lora
 from plainloop.models.audio import sampler
 from plainloop.models.audio.average import Average
-from plainloop.models.audio.loading import FlowConfig
-from plainloop.models.devices import pick_device
+from plainloop.models.audio.listening import Listener, Round, variety
 from plainloop.models.key_types import Count, Fraction, NonNegative, Positive
-from plainloop.models.messages import UserError
-from plainloop.plumbing.launch import launch
-from plainloop.plumbing.run import Run
+from plainloop.models.messages import UserError, progress
 
 LARGEST_ADVANTAGE = 5.0  # one freak reward must not take over the gradient
 
 
 @dataclass
-class Config(FlowConfig):
-    """Flow-GRPO's own keys. `--help` lists them with those for the model, the data and the run."""
+class TrainConfig(common.FlowKeys):
+    """The keys that `train` reads: this script's own, and those of the base class, in common.py."""
 
+    lr: NonNegative = 1e-5  # the peak learning rate
     prompts_per_step: Count = 8  # P, over all ranks
     group_size: Count = 8  # G: clips of each prompt
     noise_level: Positive = 0.7  # a: more explores further, but makes worse clips to learn from
@@ -94,12 +100,6 @@ class Config(FlowConfig):
     updates_per_rollout: Count = 1
     # stop pushing a step up at a ratio of 1 + this, and stop pushing one down at 1 - this
     ratio_eps: Fraction = 1e-3
-
-    def __post_init__(self) -> None:
-        if self.group_size < 2:
-            raise UserError("group_size must be 2 or more: a clip is judged against its group")
-        if self.noisy_steps > self.euler_steps:
-            raise UserError(f"noisy_steps must be at most euler_steps, which is {self.euler_steps}")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -151,24 +151,50 @@ def step_kl(mean: Tensor, ref_mean: Tensor, sigma: float) -> Tensor:
 # Training
 
 
-def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> None:
-    # The reference is the model at step 0, so copy it before `steps` restores a checkpoint.
-    reference = lora.frozen_copy(model) if cfg.beta else None
+@dataclass
+class Setup:
+    """What the model trains on, and what judges it. A line has its text under "prompt"."""
+
+    lines: Sequence[Record]
+    held_out: Sequence[Record]
+    listener: Listener  # it decodes latents, scores the clips, and keeps a few as wav files
+
+
+def train(cfg: TrainConfig, model: Any, setup: Setup, run: common.Run) -> Any:
+    """Returns the model to save."""
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
+    # The reference is the model at step 0, so copy it before a checkpoint is restored.
+    reference = lora.frozen_copy(model) if cfg.beta else None
     path = schedule(sampler.time_grid(model, cfg.euler_steps), cfg.noise_level, cfg.noisy_steps)
     count = cfg.prompts_per_step * cfg.group_size * cfg.noisy_steps  # the loss is a mean over these
+    # The weights jitter from step to step, so what we evaluate and save is their moving average.
+    average = Average(model, cfg.ema_every if cfg.ema else 0)
 
-    def sample(prompts: list[str], rngs: list[np.random.Generator]) -> list[Tensor]:
-        velocity = sampler.guided_velocity(model, prompts, cfg.guidance)
-        return sample_paths(model, velocity, path, rngs)
+    def validate(step: int) -> None:
+        """Score the held-out prompts, and keep the weights if they are the best so far."""
+        if cfg.eval_every > 0 and setup.held_out and not run.has_evaluated(step):
+            steady = average.model(step)
+            run.log_evaluation(step, *evaluate(cfg, steady, setup, saved_as=f"eval-{step:06d}"))
+            if step == run.best_step:
+                run.save_weights("best", steady)
 
-    for step in run.steps(model, optimizer, len(clips.train), cfg.prompts_per_step, average.mean):
+    validate(0)
+    done = run.restore(model, optimizer, average.mean)  # 0, unless this run was stopped before
+    if is_due(done, cfg.eval_every, cfg.steps):
+        validate(done)  # it may have stopped between a step and its evaluation
+
+    for step in range(done + 1, cfg.steps + 1):
+        lr = common.learning_rate(cfg, step)
+        common.set_lr(optimizer, lr)
+
         # 1. Sample G clips for each of P prompts, and score them. This rank has the points on the
         # way to its own clips, by number, and the scores of all.
-        drawn = common.draw_rows(len(clips.train), cfg.prompts_per_step, cfg.seed, step)
-        rows = [clips.train[i] for i in drawn]
-        ways, records = clips.training_rollouts(run, model, sample, rows, cfg.group_size)
+        drawn = common.draw_rows(len(setup.lines), cfg.prompts_per_step, cfg.seed, step)
+        clips = Round([setup.lines[i] for i in drawn], cfg.group_size, steps_done=step - 1)
+        if cfg.show_every > 0 and is_due(step, cfg.show_every, cfg.steps):
+            clips.saved_as = f"train-{step:06d}"
+        ways, records = rollouts(cfg, model, setup.listener, clips, path, ("noise", step))
         run.lap("generate")  # a stopwatch, for the log
 
         # 2. Compare each reward with the others of its group. Divide by the std of the whole batch:
@@ -181,13 +207,14 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
         old_logp: dict[tuple[int, int], Tensor] = {}
         ref_means = {}
         updates = []
+        grad_norms = []
         for _ in range(cfg.updates_per_rollout):
             # 3. Gradient accumulation. Go back to each point where a clip took a noisy step, and
             # ask the model how likely that step is. All steps of a clip share its advantage.
             for b, batch in enumerate(batches(list(ways), cfg.micro_batch)):
                 points = torch.stack([ways[i] for i in batch], dim=1)  # (K + 2, B, ...)
                 own_advantages = advantages[batch].to(points)
-                prompts = [records[i]["prompt"] for i in batch]
+                prompts = clips.prompts(batch)
                 velocity = sampler.guided_velocity(model, prompts, cfg.guidance)
                 if reference is not None and b not in ref_means:
                     # Where the starting model would have stepped to, from the same points.
@@ -208,17 +235,29 @@ def train(cfg: Config, clips: Clips, run: Run, model: Any, average: Average) -> 
                     loss.backward()
                     updates += as_records({"loss": losses, "kl": kl, "clip_fraction": clamped})
 
-            # 4. Sum over the ranks, cap the gradient's norm, and step. If every advantage is 0,
-            # skip the step, KL term included, so that Adam's momentum alone cannot move the model.
+            # 4. Sum over the ranks, clip the gradient, and step. Skip the step if the gradient is
+            # inf or NaN. If every advantage is 0, skip it too, KL term included, so that Adam's
+            # momentum alone cannot move the weights.
             sync_gradients(params)
-            grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
-            if run.allows_update(grad_norm, has_signal=advantages.any()):
+            grad_norm = common.clip_gradients(params, cfg.max_grad_norm)
+            if math.isfinite(grad_norm) and advantages.any():
                 optimizer.step()
             optimizer.zero_grad()
-        average.update(step)  # of the weights. It is what we evaluate and save
+            grad_norms.append(grad_norm)
+        average.update(step)
 
-        # 5. Log, and evaluate and save if it is time to.
-        run.end_step(averages(records + gather(updates)), records)
+        # 5. Log, evaluate, save, and perhaps stop.
+        metrics = averages(records + gather(updates))
+        metrics |= {"grad_norm": sum(grad_norms) / len(grad_norms), "lr": lr}
+        run.log(step, metrics, records)
+        if is_due(step, cfg.eval_every, cfg.steps):
+            validate(step)
+        must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
+        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+            run.save()
+        if must_stop:
+            break
+    return average.model(run.state["step"])
 
 
 # --------------------------------------------------------------------------------------------------
@@ -283,6 +322,58 @@ def sample_paths(
     return [*points, x]
 
 
+@torch.no_grad()
+def rollouts(
+    cfg: TrainConfig,
+    model: Any,
+    listener: Listener,
+    clips: Round,
+    path: list[Step],
+    stream: tuple[str, int],  # with the seed and a clip's number, it decides that clip's noise
+) -> tuple[dict[int, Tensor], list[Record]]:
+    """Sample and score the clips.
+
+    Returns the points on the way to each of this rank's, (K + 2, ...), and all ranks' records.
+    """
+    G = clips.group_size
+    mine = common.shard(len(clips.lines) * G, together=G)  # a rank gets whole groups
+    size = max(cfg.sample_batch // G, 1) * G if cfg.score_by_group else cfg.sample_batch
+    ways: dict[int, Tensor] = {}
+    for numbers in progress(batches(mine, size), "sampling"):
+        # Each clip has a generator of its own, so it takes the same way on any rank.
+        rngs = [rng(cfg.seed, *stream, i) for i in numbers]
+        velocity = sampler.guided_velocity(model, clips.prompts(numbers), cfg.guidance)
+        points = sample_paths(model, velocity, path, rngs)
+        ways.update(zip(numbers, torch.stack(points, dim=1), strict=True))
+        listener.hear(model, clips, numbers, points[-1])
+    return ways, gather(listener.records())
+
+
+# --------------------------------------------------------------------------------------------------
+# Evaluation
+
+
+def evaluate(
+    cfg: TrainConfig, model: Any, setup: Setup, saved_as: str = ""
+) -> tuple[Record, list[Record]]:
+    """Sample and score the held-out prompts. Returns the metrics, and a record for each clip."""
+    G = cfg.eval_samples
+    clips = Round(setup.held_out, G, evaluating=True, saved_as=saved_as)
+    latents, records = held_out_rollouts(cfg, model, setup.listener, clips)
+    metrics = averages(records + gather(variety(latents, G)))
+    return metrics | standard_errors(records, G, ["reward", "judge_accuracy"]), records
+
+
+def held_out_rollouts(
+    cfg: TrainConfig, model: Any, listener: Listener, clips: Round
+) -> tuple[list[Tensor], list[Record]]:
+    """Always from the same noise, so that two evaluations differ only by their weights."""
+    times = sampler.time_grid(model, cfg.eval_euler_steps)
+    plain_steps = schedule(times, noise_level=0.0, noisy_steps=0)
+    ways, records = rollouts(cfg, model, listener, clips, plain_steps, ("noise", 0))
+    return [points[-1] for points in ways.values()], records
+
+
 # --------------------------------------------------------------------------------------------------
 # Distributed helpers. Every script has the same two, so that its whole loop is in one file.
 
@@ -313,11 +404,46 @@ def sync_gradients(params: list[Any]) -> None:
                 dist.all_reduce(message)
 
 
-def main(cfg: Config) -> dict[str, Any]:
-    # The device comes first, so that a reward which loads a model onto "cuda" gets this rank's GPU.
+# ==================================================================================================
+# The command line. All above this line needs only common.py and models/. To paste this script into
+# your own project, take that part and write another `main`: see docs/python.md.
+
+from plainloop.models.devices import pick_device
+from plainloop.plumbing.audio import AudioJob, FlowConfig
+from plainloop.plumbing.launch import launch
+
+
+@dataclass
+class Config(TrainConfig, FlowConfig):
+    """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
+
+    def __post_init__(self) -> None:
+        if self.group_size < 2:
+            raise UserError("group_size must be 2 or more: a clip is judged against its group")
+        if self.noisy_steps > self.euler_steps:
+            raise UserError(f"noisy_steps must be at most euler_steps, which is {self.euler_steps}")
+
+
+def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
-    return Clips(cfg).do(train, device)  # it also evaluates, samples and exports
+    job = AudioJob(cfg, device)
+    if cfg.mode == "export":
+        return job.export(job.trained_model())
+
+    data, listener = job.read_prompts()
+    setup = Setup(data.train, data.held_out, listener)
+    if cfg.mode == "sample":
+        model = job.checked(job.trained_model())
+        _, records = held_out_rollouts(cfg, model, listener, job.clips_to_play())
+        return job.show_clips(records)
+    if cfg.mode == "eval":
+        return job.report(*evaluate(cfg, job.checked(job.trained_model()), setup))
+
+    with job.training():
+        model = job.checked(job.starting_model())
+        run = job.start_run(model, len(setup.lines), cfg.prompts_per_step)
+        return run.finish(train(cfg, model, setup, run))
 
 
 if __name__ == "__main__":

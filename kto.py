@@ -40,12 +40,11 @@ does not depend on the number of ranks. A pair is read as one good row and one b
 Read `kto_loss`, then `train`. Shapes: R rows in a step, B rows in a micro-batch.
 """
 
-import copy
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,38 +52,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import Record, as_records, averages, gather, standard_errors
-from plainloop.inputs.batching import all_logprobs, my_batches, reply_logprobs
-from plainloop.inputs.cache import Table
-from plainloop.inputs.dpo_pairs import labelled_row, unpaired
-from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, weights_of
-from plainloop.inputs.row import Row
-from plainloop.models import loading
+from plainloop.common import Example, Record, as_records, averages, gather, is_due, standard_errors
+from plainloop.models import batching, lora, sharding
 from plainloop.models.decoder import LM
-from plainloop.models.devices import pick_device
-from plainloop.models.key_types import Count, Positive
+from plainloop.models.key_types import Count, NonNegative, Positive
 from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
-from plainloop.models.saving import save_model
-from plainloop.plumbing.launch import launch
-from plainloop.plumbing.run import Run
+from plainloop.models.tokenizer import Tokenizer
 
 
 @dataclass
-class Config(PairKeys, loading.TuningKeys, loading.LMConfig):
-    """KTO's own keys. `--help` lists them with those for the model, the data and the run folder."""
+class TrainConfig(common.LanguageKeys):
+    """The keys that `train` reads: KTO's own, and those of the base class, in common.py."""
 
-    rows_per_step: Count = 16  # over all ranks
+    lr: NonNegative = 1e-6  # the peak learning rate
+    lr_with_lora = 1e-5  # its default when lora_rank is above 0
+    rows_per_step: Count = 16  # the batch size, over all ranks
     # the higher it is, the sooner a reply counts as learned, and the less the model moves
     beta: Positive = 0.1
     desirable_weight: Positive = 1.0  # of a good reply's loss
     undesirable_weight: Positive = 1.0  # of a bad reply's
-
-    usual_rates = (1e-6, 1e-5)  # the default lr for a real model: all weights, and LoRA
-
-    def __post_init__(self) -> None:
-        if self.rows_per_step < 2:
-            raise UserError("rows_per_step must be 2 or more: z needs another row's reply")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -108,86 +95,131 @@ def kto_loss(
 
 
 # --------------------------------------------------------------------------------------------------
-# Training. A Row has `prompt_ids`, one reply in `replies`, and the column "is_good".
+# Training. A row is an Example with `prompt_ids`, one reply in `replies`, and the column "is_good".
 
 
-def train(cfg: Config, setup: Preferences, run: Run, model: LM, reference: LM, rows: Table) -> None:
+@dataclass
+class Setup:
+    """What the model trains on, and what judges it."""
+
+    tokenizer: Tokenizer
+    rows: Sequence[Example]
+    held_out: Sequence[Example]
+    max_length: int  # the most tokens in a prompt and a reply together
+    # If there is a reward to ask: (the model, its reference) -> (metrics of its new replies to the
+    # held-out prompts, a pool of those replies for each prompt)
+    judge: Callable[[LM, LM], tuple[Record, list[Any]]] | None = None
+
+
+def train(cfg: TrainConfig, model: LM, setup: Setup, run: common.Run) -> None:
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    all_weights = weights_of(rows)  # all 1, unless the rows bring their own
+    # The reference is the model at step 0, so copy it before a checkpoint is restored.
+    reference = sharding.frozen_copy(model)
 
-    for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
-        # 1. Draw the step's rows. Every rank draws the same ones.
-        numbers = common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)
-        drawn = [rows[i] for i in numbers]
-        weights = all_weights[numbers]  # (R,)
+    def validate(step: int) -> None:
+        """Score the held-out examples, and keep the weights if they are the best so far."""
+        if cfg.eval_every > 0 and (setup.held_out or setup.judge) and not run.has_evaluated(step):
+            run.log_evaluation(step, *evaluate(cfg, model, reference, setup))
+            if step == run.best_step:
+                run.save_weights("best", model)
+
+    validate(0)
+    done = run.restore(model, optimizer)  # 0, unless this run was stopped before
+    if is_due(done, cfg.eval_every, cfg.steps):
+        validate(done)  # it may have stopped between a step and its evaluation
+
+    for step in range(done + 1, cfg.steps + 1):
+        lr = common.learning_rate(cfg, step)
+        common.set_lr(optimizer, lr)
+        lora.set_dropout(model, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
+
+        # 1. Draw the step's batch. Every rank draws the same one.
+        drawn = common.draw_rows(len(setup.rows), cfg.rows_per_step, cfg.seed, step)
+        batch = [setup.rows[i] for i in drawn]
 
         # 2. All that needs no gradient: the reference's logp, and z.
-        ref_logp = all_logprobs(cfg, reference, drawn)[:, 0]  # (R,)
-        mismatched_gains = gains(cfg, model, reference, mismatched(setup, drawn))  # (R,)
+        ref_logp = common.frozen_logprobs(cfg, reference, batch)[:, 0]  # (R,)
+        mismatched_gains = gains(cfg, model, reference, mismatched(batch, setup.max_length))  # (R,)
         z = max(mismatched_gains.mean().item(), 0.0)
         run.lap("reference")  # a stopwatch, for the log
 
-        # 3. The loss and its gradient, on this rank's share of the rows.
-        records = accumulate_gradient(cfg, model, drawn, weights, ref_logp, z)
+        # 3. The loss and its gradient, on this rank's share of the batch.
+        mine = list(common.shard(len(batch)))
+        records = accumulate_gradient(cfg, model, [batch[i] for i in mine], ref_logp[mine], z)
 
-        # 4. Sum over the ranks, cap the gradient's norm, and step.
-        if not cfg.shard:  # a sharded model has summed them in the backward pass
+        # 4. Sum over the ranks, clip the gradient, and step. Clipping keeps one odd batch from
+        # undoing the run. Skip the step if the gradient is inf or NaN, which would ruin the
+        # weights, or if it is 0, when Adam's momentum alone would move them.
+        if not model.is_sharded:  # a sharded model has summed them in the backward pass
             sync_gradients(params)
-        grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
-        if run.allows_update(grad_norm):
+        grad_norm = common.clip_gradients(params, cfg.max_grad_norm)
+        if math.isfinite(grad_norm) and grad_norm > 0:
             optimizer.step()
         optimizer.zero_grad()
+        lora.set_dropout(model, 0.0)  # evaluation has none
 
-        # 5. Log, and evaluate and save if it is time to.
+        # 5. Log, evaluate, save, and perhaps stop.
         records = gather(records)
         metrics = {"loss": averages(records)["loss"], "z": z} | margins(cfg, records)
-        run.end_step(metrics, [as_text(setup, drawn[0])])
+        metrics |= {"grad_norm": grad_norm, "lr": lr}
+        run.log(step, metrics, [as_text(setup.tokenizer, batch[0])])
+        if is_due(step, cfg.eval_every, cfg.steps):
+            validate(step)
+        must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
+        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+            run.save()
+        if must_stop:
+            break
 
 
 @retried_if_out_of_memory
 def accumulate_gradient(
-    cfg: Config, model: LM, rows: list[Row], weights: Tensor, ref_logp: Tensor, z: float
+    cfg: TrainConfig, model: LM, rows: list[Example], ref_logp: Tensor, z: float
 ) -> list[Record]:
     """A micro-batch at a time, each adding to the gradient. Returns each row's log record."""
-    is_good = torch.tensor([row["is_good"] for row in rows])  # (R,)
     records = []
-    for batch in my_batches(cfg, model, rows):
-        logp = reply_logprobs(model, [rows[i] for i in batch])[:, 0]  # (B,)
-        before = ref_logp[batch].to(logp)
-        labels = is_good[batch].to(logp.device)
+    for places in batching.micro_batches(cfg, model, [row.sequences for row in rows]):
+        batch = [rows[i] for i in places]
+        logp = common.reply_logprobs(model, batch)[:, 0]  # (B,)
+        before = ref_logp[places].to(logp)
+        is_good = torch.tensor([row.columns["is_good"] for row in batch], device=logp.device)
         losses = kto_loss(
-            logp, before, labels, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
+            logp, before, is_good, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
         )
+        weights = losses.new_tensor([row.weight for row in batch])
         # Divide by the whole step's count, so the sum over micro-batches and ranks is the mean.
-        loss = (losses * weights[batch].to(losses)).sum() / cfg.rows_per_step
+        loss = (losses * weights).sum() / cfg.rows_per_step
         loss.backward()
-        records += as_records({"loss": losses, "gain": logp - before, "is_good": labels})
+        records += as_records({"loss": losses, "gain": logp - before, "is_good": is_good})
         del logp, losses, loss  # free what is left of the graph before the next pass
     return records
 
 
-def gains(cfg: Config, model: LM, reference: LM, rows: Sequence[Row]) -> Tensor:
+def gains(cfg: TrainConfig, model: LM, reference: LM, rows: Sequence[Example]) -> Tensor:
     """g of every row, with no gradient: (rows,)."""
-    return (all_logprobs(cfg, model, rows) - all_logprobs(cfg, reference, rows)).flatten()
+    logp = common.frozen_logprobs(cfg, model, rows)
+    ref_logp = common.frozen_logprobs(cfg, reference, rows)
+    return (logp - ref_logp).flatten()
 
 
-def mismatched(setup: Preferences, rows: list[Row]) -> list[Row]:
+def mismatched(rows: list[Example], max_length: int) -> list[Example]:
     """Each prompt, with the reply of the row before it."""
-    others = [copy.copy(row) for row in rows]
-    for i, row in enumerate(others):
+    others = []
+    for i, row in enumerate(rows):
         [reply] = rows[i - 1].replies
-        row.replies = [reply[: setup.encoder.limit - len(row.prompt_ids)]]
+        room = max_length - len(row.prompt_ids)
+        others.append(Example(row.prompt_ids, [reply[:room]]))
     return others
 
 
-def as_text(setup: Preferences, row: Row) -> Record:
+def as_text(tokenizer: Tokenizer, row: Example) -> Record:
     """A row as the model saw it: after the chat template and any cut."""
-    prompt, reply = map(setup.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
-    return {"prompt": prompt, "completion": reply, "is_good": row["is_good"]}
+    prompt, reply = map(tokenizer.decode, row.sequences)
+    return {"prompt": prompt, "completion": reply, "is_good": row.columns["is_good"]}
 
 
-def margins(cfg: Config, records: list[Record]) -> Record:
+def margins(cfg: TrainConfig, records: list[Record]) -> Record:
     """The mean gain of the good replies and of the bad, and beta times their difference."""
     names = {True: "good_gain", False: "bad_gain"}
     means = averages([{names[one["is_good"]]: one["gain"]} for one in records])
@@ -196,20 +228,26 @@ def margins(cfg: Config, records: list[Record]) -> Record:
 
 
 def evaluate(
-    cfg: Config, setup: Preferences, model: LM, reference: LM, rows: Table
+    cfg: TrainConfig, model: LM, reference: LM, setup: Setup
 ) -> tuple[Record, list[Record]]:
     """Have the held-out good replies gained on the bad? Returns (metrics, samples)."""
-    records = [as_text(setup, row) for row in rows]
+    rows = setup.held_out
+    records = [as_text(setup.tokenizer, row) for row in rows]
     good_share = sum(one["is_good"] for one in records) / max(len(records), 1)
     for one, gain in zip(records, gains(cfg, model, reference, rows).tolist(), strict=True):
         # The mean of these is the margin, and their spread says how noisy it is.
         share = good_share if one["is_good"] else good_share - 1
         one.update(gain=gain, margin=cfg.beta * gain / share)
     metrics = margins(cfg, records) | standard_errors(records, 1, ["margin"])
-    if not setup.prompts:
+    if setup.judge is None:
         return metrics, records
-    judged, samples = setup.judge(model, reference)  # there is a reward to ask about new replies
-    return judged | metrics, samples
+    judged, pools = setup.judge(model, reference)  # there is a reward to ask about new replies
+    return judged | metrics, [reply for pool in pools for reply in pool]
+
+
+def best_against_worst(texts: list[str], rewards: list[float]) -> list[tuple[int, int, float]]:
+    """Of a prompt's scored replies, one pair: (index of the chosen, of the rejected, weight)."""
+    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -242,21 +280,52 @@ def sync_gradients(params: list[Any]) -> None:
                 dist.all_reduce(message)
 
 
-def main(cfg: Config) -> dict[str, Any]:
+# ==================================================================================================
+# The command line. All above this line needs only common.py and models/. To paste this script into
+# your own project, take that part and write another `main`: see docs/python.md.
+
+from plainloop.inputs.dpo_pairs import labelled_row, unpaired
+from plainloop.inputs.examples import examples_of
+from plainloop.inputs.preferences import weighted_examples
+from plainloop.models.devices import pick_device
+from plainloop.plumbing.launch import launch
+from plainloop.plumbing.pairs import PairConfig, PairJob
+
+
+@dataclass
+class Config(TrainConfig, PairConfig):
+    """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
+
+    def __post_init__(self) -> None:
+        if self.rows_per_step < 2:
+            raise UserError("rows_per_step must be 2 or more: z needs another row's reply")
+
+
+def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
-    setup = Preferences(cfg, parse=labelled_row)
-    with Run(cfg, setup.data, ["quality", "margin"], files=[*PAIR_FILES.values()]) as run:
-        model = loading.load_model(cfg, setup.encoder.task, device)
-        reference = loading.load_reference(cfg, setup.encoder.task, model)
-        training = unpaired(setup.pairs("training", reference))
-        held_out = unpaired(setup.pairs("held-out", reference))
-        return run.do(  # whichever of these `mode` asks for
-            train=partial(train, cfg, setup, run, model, reference, training),
-            evaluate=partial(evaluate, cfg, setup, model, reference, held_out),
-            sample=partial(setup.sample, model),
-            save=partial(save_model, cfg, setup.encoder.tokenizer, model),
-        )
+    job = PairJob(cfg, device)
+    if cfg.mode == "export":
+        return job.export(job.trained_model())
+
+    job.read_preferences(labelled_row)
+    if cfg.mode == "sample":
+        return job.show(job.answer(job.trained_model()))
+    if cfg.mode == "eval":
+        model = job.trained_model()
+        reference = job.starting_model()
+        held_out = examples_of(unpaired(job.held_out_pairs(reference, best_against_worst)))
+        setup = Setup(job.tokenizer, [], held_out, job.encoder.limit, job.judge())
+        return job.report(*evaluate(cfg, model, reference, setup))
+
+    with job.training():
+        model = job.starting_model()
+        rows = weighted_examples(unpaired(job.training_pairs(model, best_against_worst)))
+        held_out = examples_of(unpaired(job.held_out_pairs(model, best_against_worst)))
+        setup = Setup(job.tokenizer, rows, held_out, job.encoder.limit, job.judge())
+        run = job.start_run(model, len(rows), cfg.rows_per_step, judged_by=["quality", "margin"])
+        train(cfg, model, setup, run)
+        return run.finish(model)
 
 
 if __name__ == "__main__":

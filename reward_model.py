@@ -36,50 +36,40 @@ flaws (Gao et al. 2022, arXiv 2210.10760). So give grpo.py a KL term.
 
 Departures from the paper. It trains on all pairs among several replies at once. We take one pair.
 
-Read `reward_loss`, then `train`. Shapes: B pairs in a micro-batch.
+Read `reward_loss`, `reply_scores` and `train`. Shapes: B pairs in a micro-batch, D hidden width.
 """
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from plainloop import common
-from plainloop.common import Record, as_records, averages, gather
-from plainloop.inputs.batching import answer_rows, my_batches
-from plainloop.inputs.cache import Table
-from plainloop.inputs.classifier import last_token_scores, score_replies
-from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, own_replies, weights_of
-from plainloop.inputs.row import Row
-from plainloop.models import loading
+from plainloop.common import Example, Record, as_records, averages, gather, is_due, standard_errors
+from plainloop.models import batching, lora
 from plainloop.models.decoder import LM
-from plainloop.models.devices import pick_device
 from plainloop.models.key_types import Count, NonNegative
 from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
-from plainloop.models.saving import save_model
-from plainloop.plumbing.launch import launch
-from plainloop.plumbing.run import Run
+from plainloop.models.saving import network
+from plainloop.models.tokenizer import Tokenizer
 
 
 @dataclass
-class Config(PairKeys, loading.TuningKeys, loading.LMConfig):
-    """A reward model's own keys. `--help` lists them with all the others."""
+class TrainConfig(common.LanguageKeys):
+    """The keys that `train` reads: this script's own, and those of the base class, in common.py."""
 
-    pairs_per_step: Count = 16  # over all ranks
+    lr: NonNegative = 1e-5  # the peak learning rate
+    lr_with_lora = 1e-4  # its default when lora_rank is above 0
+    pairs_per_step: Count = 16  # the batch size, over all ranks
     center_weight: NonNegative = 0.0  # how hard to pull the sum of a pair's scores towards 0
-
-    usual_rates = (1e-5, 1e-4)  # the default lr for a real model: all weights, and LoRA
-    gives_scores = True
-
-    def __post_init__(self) -> None:
-        if self.shard:
-            raise UserError("shard=true cannot split a reward model. Use LoRA to save memory")
 
 
 # --------------------------------------------------------------------------------------------------
@@ -97,45 +87,89 @@ def reward_loss(
     return -F.logsigmoid(chosen - rejected) + center_weight * (chosen + rejected) ** 2
 
 
+def reply_scores(model: LM, pairs: list[Example], pad_id: int) -> Tensor:
+    """r of the chosen and of the rejected reply: (B, 2)."""
+    sequences = [pair.sequences for pair in pairs]
+    hidden = batching.last_hidden_states(model, sequences, pad_id)  # (B, 2, D)
+    # The head is a linear layer from D numbers to one, with no bias, since a bias would cancel in
+    # the loss. `load_model(with_score=True)` adds it. It starts at 0, so at first all replies tie.
+    head: nn.Linear = network(model).score
+    return head(hidden.float())[..., 0]
+
+
 # --------------------------------------------------------------------------------------------------
-# Training. A pair is a Row with `prompt_ids` and two `replies`: the chosen, then the rejected.
+# Training. A pair is an Example with `prompt_ids` and two `replies`: the chosen, then the rejected.
 
 
-def train(cfg: Config, setup: Preferences, run: Run, model: LM, rows: Table) -> None:
+def train(
+    cfg: TrainConfig,
+    model: LM,
+    tokenizer: Tokenizer,
+    pairs: Sequence[Example],
+    held_out: Sequence[Example],
+    run: common.Run,
+) -> None:
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
-    all_weights = weights_of(rows)  # all 1, unless the pairs bring their own
 
-    for step in run.steps(model, optimizer, len(rows), cfg.pairs_per_step):
-        # 1. Draw the step's pairs. Every rank draws the same ones.
-        drawn = common.draw_rows(len(rows), cfg.pairs_per_step, cfg.seed, step)
-        pairs = [rows[i] for i in drawn]
-        weights = all_weights[drawn]
+    def validate(step: int) -> None:
+        """Score the held-out examples, and keep the weights if they are the best so far."""
+        if cfg.eval_every > 0 and held_out and not run.has_evaluated(step):
+            run.log_evaluation(step, *evaluate(cfg, model, tokenizer, held_out))
+            if step == run.best_step:
+                run.save_weights("best", model)
 
-        # 2. The loss and its gradient, on this rank's share of them.
-        records = accumulate_gradient(cfg, setup, model, pairs, weights)
+    validate(0)
+    done = run.restore(model, optimizer)  # 0, unless this run was stopped before
+    if is_due(done, cfg.eval_every, cfg.steps):
+        validate(done)  # it may have stopped between a step and its evaluation
 
-        # 3. Sum over the ranks, cap the gradient's norm, and step.
+    for step in range(done + 1, cfg.steps + 1):
+        lr = common.learning_rate(cfg, step)
+        common.set_lr(optimizer, lr)
+        lora.set_dropout(model, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
+
+        # 1. Draw the step's batch. Every rank draws the same one.
+        drawn = common.draw_rows(len(pairs), cfg.pairs_per_step, cfg.seed, step)
+        batch = [pairs[i] for i in drawn]
+
+        # 2. The loss and its gradient, on this rank's share of it.
+        records = accumulate_gradient(cfg, model, common.my_share(batch), tokenizer.pad_id)
+
+        # 3. Sum over the ranks, clip the gradient, and step. Clipping keeps one odd batch from
+        # undoing the run. Skip the step if the gradient is inf or NaN, which would ruin the
+        # weights, or if it is 0, when Adam's momentum alone would move them.
         sync_gradients(params)
-        grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
-        if run.allows_update(grad_norm):
+        grad_norm = common.clip_gradients(params, cfg.max_grad_norm)
+        if math.isfinite(grad_norm) and grad_norm > 0:
             optimizer.step()
         optimizer.zero_grad()
+        lora.set_dropout(model, 0.0)  # evaluation has none
 
-        # 4. Log, and evaluate and save if it is time to.
-        run.end_step(averages(gather(records)), [setup.as_text(pairs[0])])
+        # 4. Log, evaluate, save, and perhaps stop.
+        metrics = averages(gather(records)) | {"grad_norm": grad_norm, "lr": lr}
+        run.log(step, metrics, [as_text(tokenizer, batch[0])])
+        if is_due(step, cfg.eval_every, cfg.steps):
+            validate(step)
+        must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
+        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+            run.save()
+        if must_stop:
+            break
 
 
 @retried_if_out_of_memory
 def accumulate_gradient(
-    cfg: Config, setup: Preferences, model: LM, pairs: list[Row], weights: torch.Tensor
+    cfg: TrainConfig, model: LM, pairs: list[Example], pad_id: int
 ) -> list[Record]:
     """A micro-batch at a time, each adding to the gradient. Returns each pair's log record."""
     records = []
-    for batch in my_batches(cfg, model, pairs):
-        losses, measured = pair_losses(cfg, setup, model, [pairs[i] for i in batch])
+    for places in batching.micro_batches(cfg, model, [pair.sequences for pair in pairs]):
+        batch = [pairs[i] for i in places]
+        losses, measured = pair_losses(cfg, model, batch, pad_id)
+        weights = losses.new_tensor([pair.weight for pair in batch])
         # Dividing by the whole step's count makes the sum over micro-batches and ranks the mean.
-        loss = (losses * weights[batch].to(losses)).sum() / cfg.pairs_per_step
+        loss = (losses * weights).sum() / cfg.pairs_per_step
         loss.backward()
         records += measured
         del losses, loss  # free what is left of the graph before the next pass
@@ -143,10 +177,10 @@ def accumulate_gradient(
 
 
 def pair_losses(
-    cfg: Config, setup: Preferences, model: LM, pairs: list[Row]
-) -> tuple[torch.Tensor, list[Record]]:
+    cfg: TrainConfig, model: LM, pairs: list[Example], pad_id: int
+) -> tuple[Tensor, list[Record]]:
     """Each pair's loss (B,), and its record for the log."""
-    scores = last_token_scores(model, setup.encoder.tokenizer.pad_id, pairs)  # (B, 2)
+    scores = reply_scores(model, pairs, pad_id)  # (B, 2)
     losses = reward_loss(scores, cfg.center_weight)
     margins = scores[:, 0] - scores[:, 1]
     columns = {
@@ -160,32 +194,33 @@ def pair_losses(
 
 
 def evaluate(
-    cfg: Config, setup: Preferences, model: LM, rows: Table
+    cfg: TrainConfig, model: LM, tokenizer: Tokenizer, pairs: Sequence[Example]
 ) -> tuple[Record, list[Record]]:
     """Does it rank the held-out pairs as their labels do? Returns (metrics, each pair's)."""
-    return setup.ranking(rows, score_my_pairs(cfg, setup, model, rows))
+    records = gather(score_pairs(cfg, model, common.my_share(pairs), tokenizer.pad_id))
+    ranked = [as_text(tokenizer, pair) | one for pair, one in zip(pairs, records, strict=True)]
+    return averages(ranked) | standard_errors(ranked, 1, ["preference_accuracy"]), ranked
 
 
 @retried_if_out_of_memory
 @torch.no_grad()
-def score_my_pairs(cfg: Config, setup: Preferences, model: LM, rows: Table) -> list[Record]:
+def score_pairs(cfg: TrainConfig, model: LM, pairs: list[Example], pad_id: int) -> list[Record]:
     records = []
-    for batch in my_batches(cfg, model, rows):
-        _, measured = pair_losses(cfg, setup, model, [rows[i] for i in batch])
+    for places in batching.micro_batches(cfg, model, [pair.sequences for pair in pairs]):
+        _, measured = pair_losses(cfg, model, [pairs[i] for i in places], pad_id)
         records += measured
     return records
 
 
-def sample(cfg: Config, setup: Preferences, model: LM, writer: Any) -> list[Record]:
-    """mode=sample: the scores of each row's own replies. The starting model writes any it lacks."""
-    lacking = [row for row in setup.data.held_out if not own_replies(row)]
-    written = iter(answer_rows(cfg, writer, setup.encoder.tokenizer, lacking))
-    records = []
-    for row in setup.data.held_out:
-        replies = own_replies(row) or [next(written)["completion"]]
-        scores = score_replies(setup.encoder, model, [row] * len(replies), replies)
-        records.append({"prompt": row["prompt"], "replies": replies, "scores": scores})
-    return records
+def as_text(tokenizer: Tokenizer, pair: Example) -> Record:
+    """A pair as the model saw it: after the chat template and any cut."""
+    prompt, chosen, rejected = map(tokenizer.decode, pair.sequences)
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def best_against_worst(texts: list[str], rewards: list[float]) -> list[tuple[int, int, float]]:
+    """Of a prompt's scored replies, one pair: (index of the chosen, of the rejected, weight)."""
+    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -218,24 +253,72 @@ def sync_gradients(params: list[Any]) -> None:
                 dist.all_reduce(message)
 
 
-def main(cfg: Config) -> dict[str, Any]:
+# ==================================================================================================
+# The command line. All above this line needs only common.py and models/. To paste this script into
+# your own project, take that part and write another `main`: see docs/python.md.
+
+from plainloop.inputs.classifier import score_replies
+from plainloop.inputs.examples import examples_of
+from plainloop.inputs.preferences import own_replies, weighted_examples
+from plainloop.inputs.row import Row
+from plainloop.models.devices import pick_device
+from plainloop.plumbing.launch import launch
+from plainloop.plumbing.pairs import PairConfig, PairJob
+
+
+@dataclass
+class Config(TrainConfig, PairConfig):
+    """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
+
+    gives_scores = True
+
+    def __post_init__(self) -> None:
+        if self.shard:
+            raise UserError("shard=true cannot split a reward model. Use LoRA to save memory")
+
+
+def score_rows(cfg: Config, job: PairJob, rows: list[Row]) -> list[Record]:
+    """mode=sample: the scores of each row's own replies. The starting model writes any it lacks."""
+    model = job.trained_model()
+    written = []
+    if lacking := [row for row in rows if not own_replies(row)]:
+        start = job.starting_model()
+        write = common.writer(
+            start, job.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
+        )
+        written = common.answer(cfg, start, write, examples_of(lacking))
+    records = []
+    for row in rows:
+        replies = own_replies(row) or [written.pop(0)["completion"]]
+        scores = score_replies(cfg, job.encoder, model, [row] * len(replies), replies)
+        records.append({"prompt": row["prompt"], "replies": replies, "scores": scores})
+    return records
+
+
+def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
-    setup = Preferences(cfg)
-    task = setup.encoder.task
-    with Run(cfg, setup.data, judged_by=["loss"], files=[*PAIR_FILES.values()]) as run:
+    job = PairJob(cfg, device)
+    if cfg.mode == "export":
+        return job.export(job.trained_model())
+
+    data = job.read_preferences()
+    if cfg.mode == "sample":
+        return job.show(score_rows(cfg, job, data.held_out))
+    if cfg.mode == "eval":
         # Where rows are only prompts, the starting model writes the replies.
-        model = writer = loading.load_model(cfg, task, device)
-        if cfg.mode != "train" and not all(map(own_replies, setup.data.held_out)):
-            writer = loading.starting_model(cfg, task, device)
-        training = setup.pairs("training", writer)
-        held_out = setup.pairs("held-out", writer)
-        return run.do(  # whichever of these `mode` asks for
-            train=partial(train, cfg, setup, run, model, training),
-            evaluate=partial(evaluate, cfg, setup, model, held_out),
-            sample=partial(sample, cfg, setup, model, writer),
-            save=partial(save_model, cfg, setup.encoder.tokenizer, model),
-        )
+        model = job.trained_model()
+        writer = model if all(map(own_replies, data.held_out)) else job.starting_model()
+        held_out = examples_of(job.held_out_pairs(writer, best_against_worst))
+        return job.report(*evaluate(cfg, model, job.tokenizer, held_out))
+
+    with job.training():
+        model = job.starting_model()
+        pairs = weighted_examples(job.training_pairs(model, best_against_worst))
+        held_out = examples_of(job.held_out_pairs(model, best_against_worst))
+        run = job.start_run(model, len(pairs), cfg.pairs_per_step, judged_by=["loss"])
+        train(cfg, model, job.tokenizer, pairs, held_out, run)
+        return run.finish(model)
 
 
 if __name__ == "__main__":

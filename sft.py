@@ -8,20 +8,20 @@ might come next. Show it a good reply, and raise the probability of each token t
 
     loss = -(sum of log p(token | all the tokens before it)) / (the count of those tokens)
 
-This is the loss of pretraining, but for one thing: only the assistant's tokens count. We call them
-the taught tokens. The model reads the others, but it is not asked to write the user's questions.
+This is the loss of pretraining, but for one thing: only the assistant's tokens count. The loss
+mask picks them. The model reads the others, but it is not asked to write the user's questions.
 
 One row, by hand. Its prompt is "2 + 3 =", and its reply is "5" and the end token:
 
     the model reads        2       +       3       =       5
     and should predict     +       3       =       5       <end>
-    is that taught?        no      no      no      yes     yes
+    in the loss mask?      no      no      no      yes     yes
     p of that token                                0.2     0.5
 
     loss = -(log 0.2 + log 0.5) / 2 = 1.15
 
-The two lines of tokens are one text, shifted by one place. The end token is taught too, or the
-model would never learn to stop.
+The two lines of tokens are one text, shifted by one place. The end token is in the loss too, or
+the model would never learn to stop.
 
 p is a softmax over the model's scores, its logits, and that makes the gradient simple. For the
 right token's logit it is (p - 1) / count: -0.4 for "5", and -0.25 for the end token. For each wrong
@@ -42,11 +42,11 @@ training loss still falls, the model has begun to learn your rows by heart, and 
 Read `sft_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens, V vocabulary.
 """
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -55,46 +55,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import Record, averages, gather, standard_errors
-from plainloop.inputs.batching import answer_rows, my_batches, my_share
-from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.row import Row
-from plainloop.inputs.sft_examples import load_examples
-from plainloop.models import loading, sharding
+from plainloop.common import Record, averages, gather, is_due, standard_errors
+from plainloop.models import batching, lora, sharding
 from plainloop.models.decoder import LM
-from plainloop.models.devices import pick_device
-from plainloop.models.key_types import Count, Free, NonNegative, Shaping, Share
+from plainloop.models.key_types import Count, Free, NonNegative, Shaping, Share, Training
 from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 from plainloop.models.rows import pad
-from plainloop.models.saving import save_model
-from plainloop.plumbing.launch import launch
-from plainloop.plumbing.run import Run
 
 
 @dataclass
-class Config(loading.TuningKeys, loading.LMConfig):
-    """SFT's own keys. `--help` lists them with those for the model, the data and the run folder."""
+class TrainConfig(common.LanguageKeys):
+    """The keys that `train` reads: SFT's own, and those of the base class, in common.py."""
 
-    rows_per_step: Count = 16  # over all ranks
-    # tokens in a row; a longer row is cut. null, a real model's default, is its whole context
-    max_length: Shaping[Count | None] = 1024
-    # builds the reply from a row's columns, as prompt_template builds the prompt
-    completion_template: Shaping[str] = ""
-
-    # Training samples nothing. The keys below are for mode=sample.
-
-    max_new_tokens: Free[Count] = 128  # the most tokens in a sampled reply
-    temperature: Free[NonNegative] = 0.0  # for mode=sample; 0 is greedy
-    # sample only from the likeliest tokens that hold this much probability
-    top_p: Free[Share] = 1.0
-
-    usual_rates = (2e-5, 2e-4)  # the default lr for a real model: all weights, and LoRA
-    has_fixed_rows = True
-
-    def __post_init__(self) -> None:
-        if self.rewards:
-            raise UserError("rewards: sft.py has no rewards. It learns from the rows' own replies")
+    lr: NonNegative = 2e-5  # the peak learning rate
+    lr_with_lora = 2e-4  # its default when lora_rank is above 0
+    rows_per_step: Count = 16  # the batch size, over all ranks
 
 
 # --------------------------------------------------------------------------------------------------
@@ -103,8 +79,8 @@ class Config(loading.TuningKeys, loading.LMConfig):
 
 def sft_loss(
     logp: torch.Tensor,  # (B, T) log p of each token, given those before it. It has the gradient
-    taught: torch.Tensor,  # (B, T) True on the assistant's tokens; False on the rest and on padding
-    count: int,  # the taught tokens of the whole step, of which these B rows may be only a part
+    taught: torch.Tensor,  # (B, T) the loss mask: True on the tokens to learn, False on padding
+    count: int,  # the tokens in the whole step's loss mask. These B rows may be only a part of it
 ) -> torch.Tensor:
     """These rows' part of the step's loss: one number."""
     # Why not take the mean over these rows? A token in a micro-batch of short replies would then
@@ -113,61 +89,103 @@ def sft_loss(
     return -logp[taught].sum() / count
 
 
+@dataclass
+class Chat:
+    """One row of the dataset, after the chat template."""
+
+    tokens: list[int]
+    # For each token: did the assistant write it? That is true of each of its turns, with their tool
+    # calls and end token, unless the row marks a turn as not to be learned. Of plain text, it is
+    # true of all. It is false of the system prompt, the user's turns and the template's headers.
+    by_assistant: list[bool]
+    text: Record  # {"prompt": ..., "completion": ...}, for the log
+
+
+def with_loss_mask(chat: Chat) -> tuple[list[int], list[int], list[bool]]:
+    """(the prompt, the tokens that follow it, which of those are in the loss)"""
+    mask = list(chat.by_assistant)  # to train on the user's turns too, make this all True
+    mask[0] = False  # nothing comes before the first token to predict it from
+    # What comes before the first token of the loss is only read, which is far cheaper.
+    start = mask.index(True)
+    return chat.tokens[:start], chat.tokens[start:], mask[start:]
+
+
 # --------------------------------------------------------------------------------------------------
-# Training. A Row has its tokens in `prompt_ids` and `replies[0]`, and a mask for those, `taught`.
+# Training
 
 
-def train(cfg: Config, run: Run, model: LM, rows: Sequence[Row]) -> None:
+def train(
+    cfg: TrainConfig, model: LM, chats: Sequence[Chat], held_out: Sequence[Chat], run: common.Run
+) -> None:
     # With LoRA the model is frozen, and only its small added matrices are trained: models/lora.py.
     params = [p for p in model.parameters() if p.requires_grad]
     optimizer = common.make_optimizer(cfg, model)
 
-    # `run` is the run folder. If this run was stopped, it restores the last checkpoint first.
-    for step in run.steps(model, optimizer, len(rows), cfg.rows_per_step):
-        # 1. Draw the step's rows. Every rank draws the same ones, so each can count their tokens.
-        numbers = common.draw_rows(len(rows), cfg.rows_per_step, cfg.seed, step)
-        drawn = [rows[i] for i in numbers]
-        count = sum(sum(row.taught) for row in drawn)
+    def validate(step: int) -> None:
+        """Score the held-out examples, and keep the weights if they are the best so far."""
+        if cfg.eval_every > 0 and held_out and not run.has_evaluated(step):
+            run.log_evaluation(step, *evaluate(cfg, model, held_out))
+            if step == run.best_step:
+                run.save_weights("best", model)
 
-        # 2. The loss and its gradient, on this rank's share of the rows.
-        losses = accumulate_gradient(cfg, model, drawn, count)
+    validate(0)
+    done = run.restore(model, optimizer)  # 0, unless this run was stopped before
+    if is_due(done, cfg.eval_every, cfg.steps):
+        validate(done)  # it may have stopped between a step and its evaluation
 
-        # 3. Sum over the ranks, cap the gradient's norm, and step. The cap keeps one odd batch from
-        # undoing the run. If the norm is inf or NaN, the step would ruin the weights, so skip it.
-        if not cfg.shard:  # a sharded model has summed them in the backward pass
+    for step in range(done + 1, cfg.steps + 1):
+        lr = common.learning_rate(cfg, step)
+        common.set_lr(optimizer, lr)
+        lora.set_dropout(model, cfg.lora_dropout, common.dropout_seed(cfg.seed, step))
+
+        # 1. Draw the step's batch. Every rank draws the same one, so each can count its tokens.
+        drawn = common.draw_rows(len(chats), cfg.rows_per_step, cfg.seed, step)
+        batch = [chats[i] for i in drawn]
+        count = sum(sum(mask) for _, _, mask in map(with_loss_mask, batch))
+
+        # 2. The loss and its gradient, on this rank's share of the batch.
+        losses = accumulate_gradient(cfg, model, common.my_share(batch), count)
+
+        # 3. Sum over the ranks, clip the gradient, and step. Clipping keeps one odd batch from
+        # undoing the run. Skip the step if the gradient is inf or NaN, which would ruin the
+        # weights, or if it is 0, when Adam's momentum alone would move them.
+        if not model.is_sharded:  # a sharded model has summed them in the backward pass
             sync_gradients(params)
-        grad_norm = torch.nn.utils.clip_grad_norm_(params, cfg.max_grad_norm)
-        if run.allows_update(grad_norm):
+        grad_norm = common.clip_gradients(params, cfg.max_grad_norm)
+        if math.isfinite(grad_norm) and grad_norm > 0:
             optimizer.step()
         optimizer.zero_grad()
+        lora.set_dropout(model, 0.0)  # evaluation has none
 
-        # 4. Log, and evaluate and save if it is time to.
-        metrics = {"loss": sum(gather(losses)), "tokens": count / len(drawn)}
-        run.end_step(metrics, [as_text(drawn[0])])
+        # 4. Log, evaluate, save, and perhaps stop.
+        metrics = {"loss": sum(gather(losses)), "tokens": count / len(batch)}
+        run.log(step, metrics | {"grad_norm": grad_norm, "lr": lr}, [batch[0].text])
+        if is_due(step, cfg.eval_every, cfg.steps):
+            validate(step)
+        must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
+        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+            run.save()
+        if must_stop:
+            break
 
 
 @retried_if_out_of_memory
-def accumulate_gradient(cfg: Config, model: LM, rows: list[Row], count: int) -> list[float]:
-    """The rows may not fit in memory at once, so take a micro-batch at a time.
+def accumulate_gradient(cfg: TrainConfig, model: LM, chats: list[Chat], count: int) -> list[float]:
+    """The chats may not fit in memory at once, so take a micro-batch at a time.
 
     Each `backward` adds to the gradient so far. Returns each micro-batch's part of the loss.
     """
+    rows = [with_loss_mask(chat) for chat in chats]
     losses = []
-    for places in my_batches(cfg, model, rows):
-        batch = [rows[i] for i in places]
-        # `logprobs` does the shift by one place. The prompt is only read, and gets no log p.
-        prompts = [row.prompt_ids for row in batch]
-        logp = model.logprobs(prompts, [row.replies[0] for row in batch])
-        taught, _ = pad([row.taught for row in batch], model.device)  # (B, T), as logp is
-        loss = sft_loss(logp, taught.bool(), count)
+    for places in batching.micro_batches(cfg, model, [row[:2] for row in rows]):
+        prompts, replies, masks = zip(*[rows[i] for i in places], strict=True)
+        logp = model.logprobs(prompts, replies)  # (B, T). It does the shift by one place
+        mask, _ = pad(masks, model.device)  # (B, T)
+        loss = sft_loss(logp, mask, count)
         loss.backward()
         losses.append(loss.item())
         del logp, loss  # free what is left of the graph before the next pass
     return losses
-
-
-def as_text(row: Row) -> Record:
-    return {"prompt": row["prompt"], "completion": row["completion"]}
 
 
 # --------------------------------------------------------------------------------------------------
@@ -176,9 +194,9 @@ def as_text(row: Row) -> Record:
 POSITIONS_AT_ONCE = 128  # each has V logits, so a whole batch of them could fill the memory
 
 
-def evaluate(cfg: Config, model: LM, rows: list[Row]) -> tuple[Record, list[Record]]:
+def evaluate(cfg: TrainConfig, model: LM, chats: Sequence[Chat]) -> tuple[Record, list[Record]]:
     """How well does the model predict replies that it was not trained on? (metrics, each row's)"""
-    records = gather(score_my_rows(cfg, model, rows))
+    records = gather(score_chats(cfg, model, common.my_share(chats)))
     tokens = sum(record["tokens"] for record in records)
     metrics = {}
     for key in ("loss", "token_accuracy"):  # means over all tokens, so a long row counts for more
@@ -189,30 +207,31 @@ def evaluate(cfg: Config, model: LM, rows: list[Row]) -> tuple[Record, list[Reco
 
 @retried_if_out_of_memory
 @torch.no_grad()
-def score_my_rows(cfg: Config, model: LM, rows: list[Row]) -> list[Record]:
-    records: list[Record] = []
+def score_chats(cfg: TrainConfig, model: LM, chats: list[Chat]) -> list[Record]:
+    rows = [with_loss_mask(chat) for chat in chats]
+    records = []
     with sharding.gathered(model):  # this matters only if shard=true
-        for places in my_share(cfg, model, rows):
-            batch = [rows[i] for i in places]
-            replies = [row.replies[0] for row in batch]
-            hidden = model.read([row.prompt_ids for row in batch], replies)
-            records += map(partial(score_row, model), batch, hidden.split(list(map(len, replies))))
+        for places in batching.lone_micro_batches(cfg, model, [row[:2] for row in rows]):
+            prompts, replies, masks = zip(*[rows[i] for i in places], strict=True)
+            hidden = model.read(prompts, replies).split(list(map(len, replies)))
+            for i, own, reply, mask in zip(places, hidden, replies, masks, strict=True):
+                records.append(chats[i].text | score_reply(model, own, reply, mask))
     return records
 
 
-def score_row(model: LM, row: Row, hidden: Tensor) -> Record:
-    """One row's loss, and how often the model's first guess was the token that came."""
-    taught = torch.tensor(row.taught, device=model.device).bool()
-    targets = torch.tensor(row.replies[0], device=model.device)[taught]
+def score_reply(model: LM, hidden: Tensor, reply: list[int], mask: list[bool]) -> Record:
+    """One reply's loss, and how often the model's first guess was the token that came."""
+    in_loss = torch.tensor(mask, device=model.device)
+    targets = torch.tensor(reply, device=model.device)[in_loss]
     loss = 0.0
     right = 0
-    parts = hidden[taught].split(POSITIONS_AT_ONCE)
+    parts = hidden[in_loss].split(POSITIONS_AT_ONCE)
     for part, wanted in zip(parts, targets.split(POSITIONS_AT_ONCE), strict=True):
         logits = model.head(part).float()  # (positions, V)
         loss += F.cross_entropy(logits, wanted, reduction="sum").item()  # -sum of log p
         right += int((logits.argmax(dim=-1) == wanted).sum())
     tokens = len(targets)
-    return as_text(row) | {
+    return {
         "loss": loss / tokens,
         "token_accuracy": right / tokens,
         "exact_match": float(right == tokens),  # then greedy sampling would write this very reply
@@ -250,20 +269,75 @@ def sync_gradients(params: list[Any]) -> None:
                 dist.all_reduce(message)
 
 
-def main(cfg: Config) -> dict[str, Any]:
+# ==================================================================================================
+# The command line. All above this line needs only common.py and models/. To paste this script into
+# your own project, take that part and write another `main`: see docs/python.md.
+
+from plainloop.inputs.examples import OnDemand, examples_of
+from plainloop.inputs.row import Row
+from plainloop.inputs.sft_examples import load_examples
+from plainloop.models.devices import pick_device
+from plainloop.models.loading import TuningKeys
+from plainloop.plumbing.language import LanguageJob, LMConfig
+from plainloop.plumbing.launch import launch
+
+
+@dataclass
+class Config(TrainConfig, TuningKeys, LMConfig):
+    """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
+
+    # passes over `data`. It sets `steps`, unless that key is given
+    epochs: Training[NonNegative] = 1.0
+    # tokens in a row; a longer row is cut. null: the model's context
+    max_length: Shaping[Count | None] = None
+    # builds the reply from a row's columns, as prompt_template builds the prompt
+    completion_template: Shaping[str] = ""
+
+    # Training samples nothing. The keys below are for mode=sample.
+
+    max_new_tokens: Free[Count] = 128  # the most tokens in a sampled reply
+    temperature: Free[NonNegative] = 0.0  # for mode=sample; 0 is greedy
+    # sample only from the likeliest tokens that hold this much probability
+    top_p: Free[Share] = 1.0
+
+    has_fixed_rows = True
+
+    def __post_init__(self) -> None:
+        if self.rewards:
+            raise UserError("rewards: sft.py has no rewards. It learns from the rows' own replies")
+
+
+def as_chat(row: Row) -> Chat:
+    tokens = [*row.prompt_ids, *row.replies[0]]
+    by_assistant = [False] * len(row.prompt_ids) + list(map(bool, row.taught))
+    return Chat(tokens, by_assistant, {"prompt": row["prompt"], "completion": row["completion"]})
+
+
+def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
-    # The rows are read before the model, so that a mistake in them shows at once.
-    encoder = Encoder(cfg)
-    data = load_examples(encoder)
-    with Run(cfg, data) as run:
-        model = loading.load_model(cfg, encoder.task, device)
-        return run.do(  # whichever of these `mode` asks for
-            train=partial(train, cfg, run, model, data.train),
-            evaluate=partial(evaluate, cfg, model, data.held_out),
-            sample=partial(answer_rows, cfg, model, encoder.tokenizer, data.held_out),
-            save=partial(save_model, cfg, encoder.tokenizer, model),
+    job = LanguageJob(cfg, device)
+    if cfg.mode == "export":
+        return job.export(job.trained_model())
+
+    job.data = data = load_examples(job.encoder)
+    if cfg.mode == "sample":
+        model = job.trained_model()
+        write = common.writer(
+            model, job.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
         )
+        return job.show(common.answer(cfg, model, write, examples_of(data.held_out)))
+
+    held_out = [as_chat(row) for row in data.held_out]
+    if cfg.mode == "eval":
+        return job.report(*evaluate(cfg, job.trained_model(), held_out))
+
+    chats = OnDemand(len(data.train), lambda i: as_chat(data.train[i]))
+    with job.training():
+        model = job.starting_model()
+        run = job.start_run(model, len(chats), cfg.rows_per_step)
+        train(cfg, model, chats, held_out, run)
+        return run.finish(model)
 
 
 if __name__ == "__main__":

@@ -6,18 +6,18 @@ reply.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from plainloop.common import batches
-from plainloop.inputs.batching import passes
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row, as_messages
-from plainloop.models import hub, loading, saving
+from plainloop.models import batching, hub, loading, saving
+from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
-from plainloop.models.devices import compute_dtype, pick_device
+from plainloop.models.devices import compute_dtype
 from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError, require, told_as
 from plainloop.models.recovery import retried_if_out_of_memory
@@ -26,44 +26,44 @@ from plainloop.models.tokenizer import said
 BATCH = 16  # texts that one of transformers' classifiers reads at once
 
 
-def last_token_scores(model: LM, pad_id: int, rows: Sequence[Any]) -> Tensor:
-    """A reward model's score of each row's replies: (rows, replies of each)."""
-    prompts = [row.prompt_ids for row in rows for _ in row.replies]
-    replies = [list(reply) for row in rows for reply in row.replies]
-    for reply in replies:
-        # transformers scores the last token that is not padding, and an end token may look like it.
-        while reply and reply[-1] == pad_id:
-            reply.pop()
-        reply.append(0)  # `read` gives the state before each token, so this gets the one after all
-    ends = torch.tensor(list(map(len, replies))).cumsum(dim=0) - 1
-    hidden = model.read(prompts, replies)[ends]
-    return saving.network(model).score(hidden.float()).view(len(rows), -1)
+@dataclass
+class PromptsAsTrained:
+    """The keys that shaped a reward model's prompts. The policy's template is applied already."""
+
+    chat: str = "auto"
+    system_prompt: str = ""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prompt_template: str = ""
 
 
 @retried_if_out_of_memory
 @torch.no_grad()
-def score_replies(encoder: Encoder, model: LM, rows: Sequence[Row], replies: Sequence[Any]) -> Any:
-    """The same for one reply to each row, as text or messages. A long one loses its start."""
-    read = []
+def score_replies(
+    keys: PassKeys, encoder: Encoder, model: LM, rows: Sequence[Row], replies: Sequence[Any]
+) -> list[float]:
+    """A reward model's score of one reply to each row. A text that is too long loses its start."""
+    texts = []
     for row, reply in zip(rows, replies, strict=True):
         try:
-            ids = encoder.with_reply(row, reply)[0][-encoder.tokenizer.context :]
+            ids, _ = encoder.with_reply(row, reply)
         except ValueError as error:
             raise row.error(str(error)) from None
-        read.append(Row({}, row.where))
-        read[-1].prompt_ids = ids[:1]
-        read[-1].replies = [ids[1:]]
+        ids = ids[-encoder.tokenizer.context :]
+        texts.append([ids[:1], ids[1:]])
     scores = []
-    for batch in passes(encoder.cfg, model, {i: [[], *row.replies] for i, row in enumerate(read)}):
-        own = [read[i] for i in batch]
-        scores += last_token_scores(model, encoder.tokenizer.pad_id, own).flatten().tolist()
+    for places in batching.lone_micro_batches(keys, model, texts):
+        own = [texts[i] for i in places]
+        hidden = batching.last_hidden_states(model, own, encoder.tokenizer.pad_id)
+        scores += saving.network(model).score(hidden.float()).flatten().tolist()
     return scores
 
 
-def as_reward(cfg: Any, name: str) -> Callable[..., list[float]]:
-    """The reward function for such a name. Its model is loaded once, on this rank's device."""
+def as_reward(
+    name: str, keys: PassKeys, device: torch.device, dtype: str
+) -> Callable[..., list[float]]:
+    """The reward function for such a name. Its model is loaded once."""
     source, _, label = name.partition("#")
-    with loading.another_model(cfg, source, "rewards") as own:
+    with hub.named_by("rewards"):
         folder = hub.find(source)
         config = read_json(folder / "config.json", optional=True)
         adapter = read_json(folder / "adapter_config.json", optional=True)
@@ -73,15 +73,21 @@ def as_reward(cfg: Any, name: str) -> Callable[..., list[float]]:
         labels = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         column = 0 if is_ours and not label else label_number(source, labels, label)
         if not is_ours:
-            return from_transformers(cfg, source, column if label else None)
-        own.prompt_template = ""  # the policy's has been applied already
-        encoder = Encoder(own)
-        model = loading.load_named(own, None, pick_device(cfg.device))
+            return from_transformers(device, dtype, source, column if label else None)
+
+        base, own_adapter = hub.base_and_adapter(source)
+        trained = hub.prompt_keys(source)
+        names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
+        prompts = PromptsAsTrained(**{key: trained[key] for key in names})
+        encoder = Encoder(prompts, loading.load_tokenizer(base, own_adapter))
+        model = loading.load_model(
+            base, device, adapter=own_adapter, dtype=dtype, with_score=True, only_scores=True
+        )
 
     def reward(rows: list[Row], texts: list[str]) -> list[float]:
         for row in rows:
             row.filled = {}
-        return score_replies(encoder, model, rows, texts)
+        return score_replies(keys, encoder, model, rows, texts)
 
     return reward
 
@@ -98,16 +104,17 @@ def label_number(source: str, labels: dict[str, str], label: str) -> int:
     )
 
 
-def from_transformers(cfg: Any, source: str, column: int | None) -> Callable[..., list[float]]:
+def from_transformers(
+    device: Any, dtype: str, source: str, column: int | None
+) -> Callable[..., list[float]]:
     """Its one score, or with a `column` that class's probability."""
     transformers = require("transformers", "hf", "a classifier as a reward")
     transformers.logging.disable_progress_bar()
     folder = hub.weight_files(source)[0].parent
-    device = pick_device(cfg.device)
     with told_as(f"transformers cannot load {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=compute_dtype(cfg.dtype, device, False), **hub.LOADING_RULES
+            folder, dtype=compute_dtype(dtype, device, False), **hub.LOADING_RULES
         )
     model.eval().to(device)
     tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start

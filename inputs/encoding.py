@@ -13,7 +13,6 @@ from typing import Any
 from plainloop.inputs.column_layouts import fill, system_text, template_columns
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
 from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
-from plainloop.models.loading import load_tokenizer
 from plainloop.models.messages import say
 from plainloop.models.tokenizer import (
     Arguments,
@@ -22,7 +21,6 @@ from plainloop.models.tokenizer import (
     split_reasoning,
     split_reply_start,
 )
-from plainloop.plumbing.plugins import load_task
 
 SHOWN = 400  # characters from each end of a long stretch of the first row
 
@@ -30,11 +28,11 @@ SHOWN = 400  # characters from each end of a long stretch of the first row
 class Encoder:
     """The config's task and tokenizer. Its methods raise ValueError for a row that is at fault."""
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: Any, tokenizer: Any, task: Any = None) -> None:
         self.cfg = cfg
         # A task is a module that supplies rows and rewards. It is None if the user's files do.
-        self.task = load_task(cfg.task, cfg.task_args)
-        self.tokenizer = tokenizer = load_tokenizer(cfg, self.task)
+        self.task = task
+        self.tokenizer = tokenizer
         # The most tokens in a row that is trained on, and how to name that limit.
         self.limit = min(getattr(cfg, "max_length", None) or tokenizer.context, tokenizer.context)
         self.context = f"the model's context of {tokenizer.context}"

@@ -19,7 +19,6 @@ is only ever parsed, and looked up among the tools; nothing that the model wrote
 
 import contextlib
 import copy
-import importlib
 import inspect
 import json
 import re
@@ -27,47 +26,36 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from plainloop.common import Example
 from plainloop.inputs.calls import as_text, call_all, wanted_by
 from plainloop.inputs.column_layouts import find_prompt, prompt_row
 from plainloop.inputs.conversations import read_and_taught
 from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.rewards import TEXT_INPUTS, Rewards, all_succeed
+from plainloop.inputs.rewards import Rewards, all_succeed
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import Data
 from plainloop.models.messages import UserError, require, say
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import MARK, Messages, said, split_reply_start
-from plainloop.plumbing.plugins import blame, load_function, users_code
+from plainloop.plumbing.plugins import blame, users_code
 
 NOT_TOOLS = ("reset", "get_reward", "parse_tool_calls")
 CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
-def load_environment(encoder: Encoder) -> "Environment | None":
-    """The config's, or else the task's. An export needs none, so its file may be gone by then."""
-    cfg = encoder.cfg
-    if cfg.mode == "export":
-        return None
-    factory = getattr(encoder.task, "ENVIRONMENT", None)
-    if cfg.environment:
-        factory = load_function(cfg.environment, "environment")
-    return Environment(encoder, factory) if factory else None
-
-
 class Environment:
     """The user's class. Each rollout gets an instance of its own."""
 
-    def __init__(self, encoder: Encoder, factory: Callable[[], Any]) -> None:
-        self.cfg = cfg = encoder.cfg
-        self.encoder = encoder
+    def __init__(
+        self, factory: Callable[[], Any], encoder: Encoder, max_new_tokens: int, max_turns: int
+    ) -> None:
         self.factory = factory
-        if cfg.inject_gold:
-            raise UserError("inject_gold cannot be used with an environment: gold is a single turn")
+        self.encoder = encoder
+        self.max_new_tokens = max_new_tokens  # in a turn
+        self.max_turns = max_turns
         self.example = self.new_instance()  # only to look at; it never plays
         if not hasattr(self.example, "reset"):
             raise UserError("environment: the class needs a method reset(self, **row)")
@@ -85,46 +73,37 @@ class Environment:
         with users_code("making the environment, with no arguments, raised"):
             return self.factory()
 
-    def load(self, encode: Callable[[Row], None]) -> tuple[Data, Rewards]:
-        """With no rows, `reset` makes up every problem."""
-        task = self.encoder.task
+    def parse(self, row: Row) -> Row:
+        row.used.update(wanted_by(self.example.reset, row))
+        row.used.update(wanted_by(self.example.reset, row.spelled).values())
+        if not find_prompt(row):  # `reset` may give one
+            row["prompt"] = [said("user", "")]
+        if self.tools:  # the template shows these to the model
+            row.put(tools=list(self.tools.values()))
+        return prompt_row(row)
 
-        def parse(row: Row) -> Row:
-            row.used.update(wanted_by(self.example.reset, row))
-            row.used.update(wanted_by(self.example.reset, row.spelled).values())
-            if not find_prompt(row):  # `reset` may give one
-                row["prompt"] = [said("user", "")]
-            if self.tools:  # the template shows these to the model
-                row.put(tools=list(self.tools.values()))
-            return prompt_row(row)
+    def problem(self, row: Row) -> str:
+        """Rows with one prompt are different problems if `reset` can tell them apart."""
+        seen = for_reset(self.example, row)
+        return json.dumps([row["prompt"], seen], sort_keys=True, default=str)
 
-        is_new = self.cfg.run_folder.has_job_defaults()  # a stored run keeps the split that it had
+    @property
+    def identity(self) -> list[Any]:
+        """What the encoded rows depend on."""
+        return [self.tools, inspect.signature(self.example.reset)]
 
-        def problem(row: Row) -> str:
-            """Rows with one prompt are different problems if `reset` can tell them apart."""
-            seen = for_reset(self.example, row) if is_new else row
-            return json.dumps([row["prompt"], seen], sort_keys=True, default=str)
-
-        empty_rows: list[Any] = [{}] * self.cfg.eval_size
-        blank = SimpleNamespace(rows=lambda split: empty_rows, __file__="the environment")
-        signature = inspect.signature(self.example.reset)
-        made_with = [self.encoder.tokenizer.identity, self.tools, signature, is_new]
-        source = task if hasattr(task, "rows") else blank
-        data = Data(self.cfg, source, parse, encode, made_with=made_with, same=problem)
-
-        default = "" if hasattr(self.example, "get_reward") else "answer"
-        self.rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
-        if not default and self.cfg.mode != "sample":
-            self.rewards.add(type(self.example).__name__, own_rewards)
-        return data, self.rewards
+    @property
+    def has_own_reward(self) -> bool:
+        return hasattr(self.example, "get_reward")
 
     def play(
         self,
-        rows: Sequence[Row],
-        rngs: Sequence[np.random.Generator],
         generate: Callable[..., list[Completion]],  # (prompts, generators, length cap)
+        examples: Sequence[Example],
+        rngs: Sequence[np.random.Generator],
     ) -> list[Any]:
         """A whole episode for each row. All sample their first turn together, then their second."""
+        rows: list[Any] = [example.columns for example in examples]
         episodes = list(map(partial(Episode, self, self.encoder), rows, rngs))
         for episode, result in zip(episodes, call_all(e.reset for e in episodes), strict=True):
             episode.begin(result)
@@ -133,7 +112,7 @@ class Environment:
         while playing:
             by_cap = defaultdict(list)  # all have one cap, but for those near the context's end
             for episode in playing:
-                by_cap[min(self.cfg.max_new_tokens, episode.room())].append(episode)
+                by_cap[min(self.max_new_tokens, episode.room())].append(episode)
             for cap, batch in by_cap.items():
                 so_far = [[*episode.prompt, *episode.ids] for episode in batch]
                 # A turn has a generator of its own.
@@ -147,18 +126,22 @@ class Environment:
             playing = [e for e, own in turns if e.observe(list(islice(results, len(own))))]
         return episodes
 
-    def score_text(
-        self, rows: Sequence[Row], episodes: Any, step: int, groups: Sequence[int]
-    ) -> list[dict[str, Any]]:
-        """Rewards are also handed the instances, and each episode as TRL would hand it."""
-        rewards = self.rewards
-        lists = {
-            "environments": [episode.instance for episode in episodes],
-            "texts": [episode.last_turn for episode in episodes],
-            "completions": [rewards.as_asked(e.row, e.last_turn, e.messages) for e in episodes],
-        }
-        scores = rewards.score_text([e.row for e in episodes], episodes, step, groups, **lists)
-        return [own | {"turns": e.turns} for own, e in zip(scores, episodes, strict=True)]
+
+def score_episodes(
+    rewards: Rewards,
+    examples: Sequence[Example],
+    episodes: Sequence[Any],
+    groups: Sequence[int],
+    steps_done: int,
+) -> list[dict[str, Any]]:
+    """Rewards are also handed the instances, and each episode as TRL would hand it."""
+    lists = {
+        "environments": [episode.instance for episode in episodes],
+        "texts": [episode.last_turn for episode in episodes],
+        "completions": [rewards.as_asked(e.row, e.last_turn, e.messages) for e in episodes],
+    }
+    scores = rewards.score_text([e.row for e in episodes], episodes, steps_done, groups, **lists)
+    return [own | {"turns": e.turns} for own, e in zip(scores, episodes, strict=True)]
 
 
 def for_reset(instance: Any, row: Row) -> dict[str, Any]:
@@ -200,14 +183,21 @@ def call_parser(tokenizer: Any, tools: list[Any]) -> Callable[[str], list[Any]]:
     call = {"name": tools[0]["function"]["name"], "arguments": {"a": "b"}}
     chat = [said("user", "Go."), said("assistant", "")]
     chat[1]["tool_calls"] = [{"type": "function", "function": call}]
-    with contextlib.suppress(Exception):  # whatever the reason, the refusal below says what to do
+    opened = written = ""
+    with contextlib.suppress(ValueError):  # the template's own error. Then each row will name it
         opened = tokenizer.render(chat[:1], True, {"tools": tools})
         written = tokenizer.unended(read_and_taught(tokenizer, chat, {"tools": tools})[1])
-        # If the template cannot write calls at all, each row will be refused for that.
-        if tagged_json(written) == [call] or call["name"] not in written:
-            return tagged_json
-        if not tokenizer.hf.response_template:  # TRL knows the forms of many families
-            importlib.import_module("trl.chat_template_utils").add_response_schema(tokenizer.hf)
+    # If the template cannot write calls at all, each row will be refused for that.
+    if tagged_json(written) == [call] or call["name"] not in written:
+        return tagged_json
+
+    schemas: Any = None
+    if not tokenizer.hf.response_template:  # the checkpoint does not say how to read its calls
+        what = "environment: without a method parse_tool_calls(text), reading this model's calls"
+        schemas = require("trl.chat_template_utils", "trl", what)
+    with contextlib.suppress(Exception):  # whatever the reason, the refusal below says what to do
+        if schemas:
+            schemas.add_response_schema(tokenizer.hf)
         if by_transformers(written) == [call]:
             return by_transformers
     raise UserError(
@@ -338,7 +328,7 @@ class Episode(Completion):
             text = as_text(result)
             replies.append(said("tool", text) | {"name": call["name"]})
             self.tool_calls.append((call["name"], str(call["arguments"]), text))
-        if not replies or self.turns == self.environment.cfg.max_turns:
+        if not replies or self.turns == self.environment.max_turns:
             return False
 
         tokenizer = self.tokenizer

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from plainloop.inputs.row import Row, column_name
+from plainloop.inputs.sources import files_named, hub_parts
 from plainloop.models.messages import UserError, first_line, require, say, told_as, warn
-from plainloop.plumbing.folder import files_named, hub_parts
 
 MAX_ROW = 4_000_000  # characters: about a million tokens
 MAX_DEPTH = 32

@@ -1,48 +1,50 @@
-"""Rows for the scripts that learn from preferences, and making pairs where a file has none.
+"""Making pairs where a file has none, and judging a model's new replies to held-out prompts.
 
     a prompt -> a pool of replies, given or sampled -> their scores -> (chosen, rejected, weight)
 
-Pairs are made once, before the first step, by the starting model. The run folder keeps them, in a
-form that `data=` can read too. Which replies of a pool to pair is the script's choice.
+Which replies of a pool to pair is the script's choice.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from plainloop.common import Record, averages, batches, gather, pass_at_k, shard, standard_errors
-from plainloop.inputs import batching
+from plainloop import common
+from plainloop.common import (
+    Example,
+    Record,
+    averages,
+    batches,
+    gather,
+    pass_at_k,
+    shard,
+    standard_errors,
+)
 from plainloop.inputs.cache import Table
 from plainloop.inputs.column_layouts import template_columns
-from plainloop.inputs.dpo_pairs import encode_pair, preference_row, refuse_mixed_forms
-from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.examples import OnDemand, as_example
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import Data, prompt_key
-from plainloop.models import disk
+from plainloop.inputs.splits import prompt_key
+from plainloop.models import batching
 from plainloop.models.decoder import LM
 from plainloop.models.key_types import Count, NonNegative, Sampling, Shaping, Share
-from plainloop.models.messages import UserError, progress, say, warn
-from plainloop.models.ranks import rank
+from plainloop.models.messages import UserError, progress
 from plainloop.models.sampler import Completion
-from plainloop.plumbing.folder import SCRIPT, UNKNOWN, code_of
+from plainloop.models.tokenizer import Tokenizer
 
 Pool = Sequence[Record]  # one prompt's replies: {"completion": text, "reward": number or None}
-Picks = list[tuple[int, int, float]]  # (index of the chosen text, of the rejected text, weight)
-
-PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
+# (a pool's texts, their rewards) -> its pairs, as (index of the chosen, of the rejected, weight)
+Pick = Callable[[list[str], list[float]], list[tuple[int, int, float]]]
 
 
 @dataclass
-class PairKeys:
-    """More keys, for the scripts that learn from preferences."""
+class PoolKeys(common.LanguageKeys):
+    """The keys for sampling a pool of replies to a prompt that comes with none."""
 
-    # tokens of prompt plus reply; a longer reply is cut. null, a real model's default: its context
-    max_length: Shaping[Count | None] = 1024
     pool_size: Sampling[Count] = 16  # replies sampled for a prompt that comes with none
     max_new_tokens: Shaping[Sampling[Count]] = 128  # the most tokens in a sampled reply
     temperature: Sampling[NonNegative] = 1.0  # for sampling; 0 is greedy
@@ -50,17 +52,6 @@ class PairKeys:
     top_p: Sampling[Share] = 1.0
     # for held-out samples; null: `temperature`
     eval_temperature: Sampling[NonNegative | None] = None
-
-    has_fixed_rows = True
-
-
-def best_against_worst(rewards: list[float]) -> tuple[int, int]:
-    """The usual way to make a pair from scores: the places of the highest and of the lowest."""
-    return rewards.index(max(rewards)), rewards.index(min(rewards))
-
-
-def one_pair(texts: list[str], rewards: list[float]) -> Picks:
-    return [(*best_against_worst(rewards), 1.0)]
 
 
 def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
@@ -79,187 +70,108 @@ def needs_scoring(row: Row) -> bool:
     return not row.replies and not row.dropped and not row.get("scores")
 
 
-def weights_of(rows: Table) -> torch.Tensor:
-    """The pairs' weights, scaled to a mean of 1 so that the loss keeps its size: (rows,)."""
+def weighted_examples(rows: Table) -> Sequence[Example]:
+    """The rows, with their weights scaled to a mean of 1 so that the loss keeps its size."""
     if all(row.get("weight") is None for row, _ in rows.kinds()):
-        return torch.ones(len(rows))
-    # Scale once, over the data set. Scaled within each batch, a batch of one would always weigh 1.
+        return OnDemand(len(rows), lambda i: as_example(rows[i]))
+    # Scale once, over the dataset. Scaled within each batch, a batch of one would always weigh 1.
     weights = torch.tensor([row["weight"] for row in rows], dtype=torch.float64)
     if not weights.any():
         raise UserError("every pair's weight is 0")
-    return (weights / weights.mean()).float()
+    weights /= weights.mean()
+    return OnDemand(len(rows), lambda i: as_example(rows[i], weights[i].item()))
 
 
-class Preferences:
-    """All that the config names, but the model. It is read first, so that mistakes show at once."""
+@dataclass
+class Pools:
+    """Where a prompt's scored replies come from."""
 
-    def __init__(self, cfg: Any, parse: Callable[[Row], Row] = preference_row) -> None:
-        self.cfg = cfg
-        self.encoder = encoder = Encoder(cfg)
-        identity = encoder.tokenizer.identity
-        self.data = data = Data(cfg, encoder.task, parse, self.encode, self.ask, identity)
-        examples = [row for row, _ in data.train.kinds()]
-        refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
-        refuse_mixed_forms(data.held_out)
-        self.rewards = Rewards(cfg, encoder.task, data, scores=needs_scoring)
-        data.check_columns(self.rewards.columns_read)
+    keys: PoolKeys
+    tokenizer: Tokenizer
+    rewards: Rewards
 
-        # The held-out prompts, each once, if there is a reward to judge new replies to them.
-        self.prompts = data.held_out if cfg.mode == "sample" else []
-        if self.rewards.parts:
-            self.prompts = [group[0] for group in by_prompt(data.held_out) if not group[0].replies]
-
-        # A function with no source always counts as changed, which proves nothing.
-        unknown = {name for name, code in code_of(cfg).items() if code.startswith(UNKNOWN)}
-        edited = set(cfg.run_folder.changed_code()) - unknown - {SCRIPT}
-        if edited and cfg.mode == "train" and (cfg.folder / PAIR_FILES["training"]).exists():
-            raise UserError(
-                f"{min(edited)} has changed, but the pairs in {cfg.out_dir} were made by the old "
-                "code. Undo that, or change out_dir"
-            )
-
-    def ask(self, row: Row) -> None:
-        """For mode=sample. A reward model scores the replies that a row has, and needs no room."""
-        if not (self.cfg.gives_scores and own_replies(row)):
-            self.encoder.problem(row)
-
-    def encode(self, row: Row) -> None:
-        if "chosen" in row:
-            encode_pair(self.encoder, row)
-        elif "is_good" in row:  # kto.py's
-            self.encoder.finished(row, [row["completion"]])
-        elif not row.get("scores"):
-            self.encoder.problem(row)
-
-    def pairs(self, split: str, model: Any, pick: Callable[..., Picks] = one_pair) -> Table:
-        """The "training" or "held-out" rows with their replies, which `model` may have to write."""
-        cfg = self.cfg
-        is_training = split == "training"
-        rows = self.data.train if is_training else Table.of(self.data.held_out, prompt_key)
-        if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
-            return rows[:0]
-        if rows and not rows[0].replies:
-            is_from_file = is_training and "responses" in rows[0]
-            made = self.kept_or_made(split, rows, model, pick)
-            rows = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
-            self.data.count(f"{split} pairs", rows, cfg.max_dropped if is_from_file else 1)
-            rows = rows.usable()
-        if is_training:
-            self.encoder.show(rows)
-        return rows
-
-    def kept_or_made(
-        self, split: str, rows: Table, model: LM, pick: Callable[..., Picks]
-    ) -> list[Row]:
-        cfg = self.cfg
-        folder = cfg.run_folder
-        path = folder / PAIR_FILES[split]
-        is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
-        # No rank may look while another writes it.
-        if all(gather([path.exists()])) and (cfg.mode == "train" or is_same_run):
-            return list(map(preference_row, read_rows(path)))
-
-        say(f"making {split} pairs")
-        if "responses" in rows[0]:
-            groups = by_prompt(rows)  # one prompt's responses may be spread over several rows
-            prompts = [group[0] for group in groups]
-            mine = progress(shard(len(groups)), "scoring")
-            pools = gather([self.given_pool(groups[n]) for n in mine])
-        else:
+    def for_pairs(self, rows: Table, model: LM, purpose: str) -> tuple[list[Row], list[Pool]]:
+        """(prompts, a pool for each): the rows' own responses, or else the model's."""
+        if "responses" not in rows[0]:
             prompts = list(rows)
-            pools = self.sample_pools(cfg, model, prompts, split)
-        of_each = [pair_up(row, pool, pick) for row, pool in zip(prompts, pools, strict=True)]
-        pairs = [pair for own in of_each for pair in own]
-        if not pairs and split == "training":
-            raise UserError(
-                "no pairs, so no signal: every prompt's rewards were tied, "
-                "or all on one side of quality_gate"
-            )
-        alone = sum(len(pool) < 2 for pool in pools)
-        if split == "training" and alone > cfg.max_dropped * len(pools):
-            raise UserError(
-                f"{alone} of {len(pools)} prompts have only one reply, and so no pair. "
-                "Raise max_dropped, or label the replies for kto.py"
-            )
-        if lost := of_each.count([]):
-            warn(f"{lost} of {len(pools)} {split} prompts gave no pair")
-        if pairs and cfg.mode == "train" and rank() == 0:
-            disk.write_lines(path, pairs)
-        return pairs
+            keys = self.keys
+            return prompts, self.sampled(model, prompts, purpose, keys.pool_size, keys.temperature)
+        groups = by_prompt(rows)  # one prompt's responses may be spread over several rows
+        mine = progress(shard(len(groups)), "scoring")
+        return [group[0] for group in groups], gather([self.given(groups[n]) for n in mine])
 
-    def given_pool(self, group: list[Row]) -> Pool:
+    def given(self, group: list[Row]) -> Pool:
         """A pool of the user's own responses, from all the rows that have one prompt."""
         texts = [text for row in group for text in row["responses"]]
         scores = [{"reward": score} for row in group for score in row["scores"] or []]
         if not scores:  # the file has none, so ask `rewards`
             rows = [row for row in group for _ in row["responses"]]
-            encode = self.encoder.tokenizer.encode
+            encode = self.tokenizer.encode
             replies = [Completion(encode(text), [], [], text, True) for text in texts]
             scores = self.rewards.score_text(rows, replies)
         scored = zip(texts, scores, strict=True)
         return [{"completion": text} | score for text, score in scored if text.strip()]
 
-    def sample_pools(
-        self, cfg: Any, model: LM, prompts: list[Row], purpose: str, reference: LM | None = None
+    def sampled(
+        self,
+        model: LM,
+        prompts: Sequence[Row],
+        purpose: str,
+        N: int,
+        temperature: float,
+        reference: LM | None = None,  # with one, each reply also gets its log p - log p_ref
     ) -> list[Pool]:
-        """Sample and score N replies to each prompt. Reply i answers prompt i // N.
+        """Sample and score N replies to each prompt. Reply i answers prompt i // N."""
+        keys = self.keys
+        mine = {i: as_example(prompts[i // N]) for i in shard(len(prompts) * N, together=N)}
+        write = common.writer(
+            model, self.tokenizer, keys.max_new_tokens, temperature=temperature, top_p=keys.top_p
+        )
+        replies = common.sample(keys, model, write, mine, (purpose,))
 
-        Given a `reference`, each reply also gets its log p - log p_ref.
-        """
-        N = cfg.pool_size
-        rows = [row for row in prompts for _ in range(N)]
-        mine = shard(len(rows), together=N)
-        tokenizer = self.encoder.tokenizer
-        replies = batching.sample_replies(cfg, model, tokenizer, rows, mine, (purpose,))
         records = []
-        size = max(cfg.sample_batch // N, 1) * N  # a reward gets a few whole pools at a time
-        for numbers, own in zip(batches(mine, size), batches(replies, size), strict=True):
-            asked = [rows[i] for i in numbers]
-            scores = self.rewards.score_text(asked, own, groups=[i // N for i in numbers])
-            for row, reply, score in zip(asked, own, scores, strict=True):
-                record = {"prompt": row["prompt"], "completion": reply.text, "ids": reply.ids}
-                records.append(record | score)
+        size = max(keys.sample_batch // N, 1) * N  # a reward gets a few whole pools at a time
+        for numbers in batches(list(mine), size):
+            asked = [mine[i] for i in numbers]
+            own = [replies[i] for i in numbers]
+            scores = self.rewards(asked, own, [i // N for i in numbers], 0)
+            for example, reply, score in zip(asked, own, scores, strict=True):
+                prompt = example.columns["prompt"]
+                records.append(
+                    {"prompt": prompt, "completion": reply.text, "ids": reply.ids} | score
+                )
         if reference is not None:
-            distances = batching.sequence_kl(cfg, model, reference, replies, cfg.temperature)
+            completions = list(replies.values())
+            distances = batching.sequence_kl(keys, model, reference, completions, temperature)
             for record, distance in zip(records, distances, strict=True):
                 record["sequence_kl"] = distance
         return batches(gather(records), N)
 
-    def sample(self, model: LM, reference: LM | None = None) -> list[Record]:
-        """New replies to the held-out prompts, always with the same random numbers."""
-        cfg = self.cfg
-        if cfg.eval_temperature is not None:  # at 0 a prompt has only one reply
-            pool_size = cfg.pool_size if cfg.eval_temperature else 1
-            cfg = replace(cfg, temperature=cfg.eval_temperature, pool_size=pool_size)
-        if cfg.mode == "sample" and (cfg.prompt or not cfg.eval_data):  # a few, to look at
-            cfg = replace(cfg, pool_size=min(cfg.pool_size, 4))
-        pools = self.sample_pools(cfg, model, self.prompts, "eval", reference)
-        samples = [reply for pool in pools for reply in pool]
-        for one in samples:
-            del one["ids"]
-        return samples
+    def held_out(
+        self, model: LM, prompts: Sequence[Row], N: int, reference: LM | None = None
+    ) -> list[Pool]:
+        """N new replies to each held-out prompt, always with the same random numbers."""
+        temperature = self.keys.temperature
+        if self.keys.eval_temperature is not None:
+            temperature = self.keys.eval_temperature
+            N = N if temperature > 0 else 1  # at 0 a prompt has only one reply
+        pools = self.sampled(model, prompts, "eval", N, temperature, reference)
+        for pool in pools:
+            for reply in pool:
+                del reply["ids"]
+        return pools
 
-    def judge(self, model: LM, reference: LM) -> tuple[Record, list[Record]]:
+    def judge(self, prompts: Sequence[Row], model: LM, reference: LM) -> tuple[Record, list[Pool]]:
         """A model can rank replies well and still write badly. How good are its new ones?"""
-        samples = self.sample(model, reference)
-        N = len(samples) // len(self.prompts)
+        pools = self.held_out(model, prompts, self.keys.pool_size, reference)
+        N = len(pools[0])
+        samples = [reply for pool in pools for reply in pool]
         figures = [{"quality": one["reward"], "sequence_kl": one["sequence_kl"]} for one in samples]
         metrics = averages(figures) | standard_errors(figures, N, ["quality"])
-        return metrics | pass_at_k(samples, N), samples
-
-    def as_text(self, row: Row) -> Record:
-        """A pair as the model saw it: after the chat template and any cut."""
-        decode = self.encoder.tokenizer.decode
-        prompt, chosen, rejected = map(decode, [row.prompt_ids, *row.replies])
-        return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
-
-    def ranking(self, rows: Table, records: list[Record]) -> tuple[Record, list[Record]]:
-        """From this rank's records of its share of the pairs to (metrics, every pair's record)."""
-        ranked = [self.as_text(row) | one for row, one in zip(rows, gather(records), strict=True)]
-        return averages(ranked) | standard_errors(ranked, 1, ["preference_accuracy"]), ranked
+        return metrics | pass_at_k(samples, N), pools
 
 
-def pair_up(row: Row, pool: Pool, pick: Callable[..., Picks]) -> list[Row]:
+def pair_up(row: Row, pool: Pool, pick: Pick) -> list[Row]:
     scored = [reply for reply in pool if reply["reward"] is not None]
     texts = [reply["completion"] for reply in scored]
     rewards = [reply["reward"] for reply in scored]

@@ -11,10 +11,11 @@ import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
+from plainloop.common import Example
 from plainloop.inputs.calls import call_all, wanted_by
 from plainloop.inputs.column_layouts import verls_answer
 from plainloop.inputs.row import Row, as_messages
@@ -34,23 +35,33 @@ GOLDS_CHECKED = 1000  # about this many, evenly spaced, stand for a large file's
 LARGEST_REWARD = 1e18  # its square must still fit in a float32
 
 
+class RewardKeys(Protocol):
+    rewards: dict[str, float]
+    reward_messages: bool
+    score_by_group: bool
+    steps: int  # for trainer_state
+    max_dropped: float  # the largest share of answers that nothing could match
+
+
 class Rewards:
     """The parts that `rewards` names, checked against the rows before any model loads.
 
-    In the modes that score nothing, there are no parts.
+    Called with examples and their completions, it is a `common.Reward`.
     """
 
     def __init__(
         self,
-        cfg: Any,
+        keys: RewardKeys,
         task: Any,
         data: Any,
+        rows: Sequence[Row],  # one of each kind that is to be scored. With none, there are no parts
         inputs: Sequence[str] = TEXT_INPUTS,
         default: str = "answer",
         scores: Callable[[Row], bool] = bool,  # is this a row that needs scoring?
+        load_classifier: Callable[[str], Function] | None = None,  # in a script that scores text
     ) -> None:
-        self.cfg = cfg
-        rows = list(filter(scores, data.examples))
+        self.keys = keys
+        rows = list(filter(scores, rows))
         # {the name that a reward may ask for: our column}. testCases is offered as well as lower.
         self.columns = {name: name for row in rows for name in row if name != "prompt"}
         for row in rows:
@@ -59,13 +70,13 @@ class Rewards:
         # {label: (function, weight)}. A part whose weight is None is only measured.
         self.parts: dict[str, tuple[Function, float | None]] = {}
         self.columns_read: set[str] = set()
-        if cfg.mode in ("sample", "export") or not rows:
+        if not rows:
             return
 
         known = answers.BUILT_IN | dict(inspect.getmembers(task, inspect.isfunction))
-        weights = cfg.rewards or getattr(task, "REWARDS", {default: 1.0} if default else {})
+        weights = keys.rewards or getattr(task, "REWARDS", {default: 1.0} if default else {})
         for name, weight in weights.items():
-            function = find_function(cfg, name, known)
+            function = find_function(name, known, load_classifier)
             if "solution_str" in inspect.signature(function).parameters.keys() - self.offered:
                 function = from_verl(function, rows[0])
                 self.columns_read |= {"data_source", "extra_info"}
@@ -73,16 +84,16 @@ class Rewards:
 
         functions = [function for function, _ in self.parts.values()]
         for label, (function, _) in self.parts.items():
-            for column in self.lacking(function):
+            if lacking := self.lacking(function):
                 raise rows[0].error(
-                    f"{label} needs the column {column}. Add it, or name other `rewards`"
+                    f"{label} needs the column {lacking[0]}. Add it, or name other `rewards`"
                 )
         if functions and all(function in answers.BUILT_IN.values() for function in functions):
             for row in rows:
                 if not row.first("answer"):
                     raise row.error("the answer is empty")
         spaced = data.train[:: len(data.train) // GOLDS_CHECKED + 1]
-        answers.check_golds([*spaced, *data.held_out], functions, cfg.max_dropped)
+        answers.check_golds([*spaced, *data.held_out], functions, keys.max_dropped)
 
         # Beside a reward of the user's own, our match would only log zeros that nobody asked for.
         if answers.math_answer in functions:
@@ -112,11 +123,32 @@ class Rewards:
                 needed.append(name)
         return [name for name in needed if self.offered.isdisjoint([name, name.lower()])]
 
+    def __call__(
+        self,
+        examples: Sequence[Example],
+        completions: Sequence[Completion],
+        groups: Sequence[int],
+        steps_done: int,
+    ) -> list[Record]:
+        rows: list[Any] = [example.columns for example in examples]
+        return self.score_text(rows, completions, steps_done, groups)
+
+    def score_audio(
+        self,
+        rows: Sequence[Row],
+        waveforms: Tensor,
+        groups: Sequence[int],
+        steps_done: int,
+        **shared: Any,
+    ) -> list[Record]:
+        """`score`, for the clips of a flow model."""
+        return self.score(rows, steps_done, groups, {"waveforms": waveforms}, **shared)
+
     def score_text(
         self,
         rows: Sequence[Row],
         replies: Sequence[Completion],
-        step: int = 0,
+        steps_done: int = 0,
         groups: Sequence[int] = (),
         **lists: Any,
     ) -> list[Record]:
@@ -129,18 +161,18 @@ class Rewards:
             "finished": [reply.finished for reply in replies],
             "tool_calls": [reply.tool_calls for reply in replies],
         }
-        return self.score(rows, step, groups, standard | lists)
+        return self.score(rows, steps_done, groups, standard | lists)
 
     def as_asked(self, row: Row, text: str, messages: Any = None) -> Any:
         """TRL's rule: a prompt that is a list of messages gets its completion as one too."""
-        if isinstance(row["prompt"], str) and not self.cfg.reward_messages:
+        if isinstance(row["prompt"], str) and not self.keys.reward_messages:
             return text
         return messages or as_messages(text, "assistant")
 
     def score(
         self,
         rows: Sequence[Row],
-        step: int,
+        steps_done: int,
         groups: Sequence[int],  # for each sample, the number of its group
         lists: dict[str, Any],  # inputs with an entry for each sample
         **shared: Any,  # inputs that are the same for all
@@ -152,9 +184,11 @@ class Rewards:
         prompts = [row["prompt"] for row in rows]
         inputs = {name: [row.get(ours) for row in rows] for name, ours in self.columns.items()}
         inputs["rows"] = list(rows)
-        inputs["prompts"] = list(map(as_messages, prompts)) if self.cfg.reward_messages else prompts
+        inputs["prompts"] = (
+            list(map(as_messages, prompts)) if self.keys.reward_messages else prompts
+        )
         inputs |= lists
-        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=self.cfg.steps)
+        state = SimpleNamespace(global_step=steps_done, max_steps=self.keys.steps)
 
         def call(label: str, span: slice) -> Any:
             function, _ = self.parts[label]
@@ -170,7 +204,7 @@ class Rewards:
 
         # A call gets all the samples, or with score_by_group one group.
         starts = [0]
-        if self.cfg.score_by_group:
+        if self.keys.score_by_group:
             starts += [i for i in range(1, len(groups)) if groups[i] != groups[i - 1]]
         spans = itertools.starmap(slice, itertools.pairwise([*starts, len(rows)]))
         calls = list(itertools.product(self.parts, spans))
@@ -193,7 +227,7 @@ class Rewards:
         """A part has raised. Try its samples one at a time, to name the row that it fails on."""
         row = rows[span.start]
         what = f"{label}, on the batch that starts here,"
-        if not self.cfg.score_by_group:
+        if not self.keys.score_by_group:
             for i in range(len(rows)):
                 [alone] = call_all([functools.partial(call, label, slice(i, i + 1))])
                 if isinstance(alone, BaseException):
@@ -206,13 +240,15 @@ class Rewards:
         return row.error(message)
 
 
-def find_function(cfg: Any, name: str, known: dict[str, Function]) -> Function:
+def find_function(
+    name: str, known: dict[str, Function], load_classifier: Callable[[str], Function] | None
+) -> Function:
     if name in known:
         return known[name]
     if ":" in name or name.endswith(".py"):
         return load_function(name, "rewards")
-    if "/" in name and hasattr(cfg, "chat"):  # a hub id or a folder, in a script that scores text
-        return importlib.import_module("plainloop.inputs.classifier").as_reward(cfg, name)
+    if "/" in name and load_classifier:  # a hub id or a folder
+        return load_classifier(name)
     raise UserError(
         f"rewards: {name} is not built in, the task's, a classifier, file.py:function or "
         f"package.module:function{nearest(name, known)}"

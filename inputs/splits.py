@@ -21,8 +21,8 @@ from plainloop.inputs import column_layouts as layouts
 from plainloop.inputs.cache import EARLIER, PROBLEM, Key, Table, cached
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
 from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.sources import files_named, fingerprint
 from plainloop.models.messages import UserError, say, warn
-from plainloop.plumbing.folder import files_named, fingerprint
 from plainloop.plumbing.plugins import ROOT, users_code
 from plainloop.plumbing.settings import marked
 

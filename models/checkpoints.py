@@ -12,17 +12,55 @@ import torch
 from torch import Tensor, nn
 
 from .disk import atomic
-from .messages import UserError
-from .tensor_files import Saved, checksum, part_like, write_tensors
+from .messages import UserError, warn
+from .ranks import rank
+from .tensor_files import Saved, checksum, part_like, send, write_tensors
+
+FORMAT = 1
 
 
-def write_checkpoint(path: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"checkpoints/step-{step:08d}.safetensors"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The checkpoints under a folder, oldest first."""
+    paths = sorted(folder.glob(f"checkpoints/step-{'[0-9]' * 8}.safetensors"))
+    return {int(path.stem.removeprefix("step-")): path for path in paths}
+
+
+def write_or_send(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    state: dict[str, Any] | None = None,
+    is_writer: bool | None = None,  # by default, the first rank is
+) -> None:
+    """One rank writes. With shard=true, the others must send it their parts of the tensors."""
+    if is_writer is None:
+        is_writer = rank() == 0
+    if not is_writer:
+        send(tensors)
+        return
     with atomic(path) as scratch:
-        write_tensors(scratch, tensors, json.dumps(state))
+        write_tensors(scratch, tensors, json.dumps(state) if state else "")
+
+
+def open_newest(folder: Path) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
+    """(tensors, state) of the newest whole checkpoint. Both are empty if the folder has none."""
+    paths = by_step(folder).values()
+    for path in reversed(paths):
+        if found := open_checkpoint(path):
+            return found
+        warn(f"{path} is damaged; trying the checkpoint before it")
+    if paths:
+        raise UserError(
+            f"{folder} has no whole checkpoint to go on from. To start again, change out_dir"
+        )
+    return {}, {}
 
 
 def open_checkpoint(path: Path) -> tuple[Saved, dict[str, Any]] | None:
-    """What `write_checkpoint` was given, or None if the file is damaged."""
+    """Its tensors and its state, or None if the file is damaged."""
     try:
         saved = Saved(path)
     except UserError:

@@ -109,6 +109,13 @@ def write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
     write_text(path, as_lines(records))
 
 
+def truncate(path: Path, size: int) -> None:
+    """Cut a file down to `size` bytes. One that is not there is made."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.truncate(min(file.tell(), size))
+
+
 def append_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
     with scratch_for(path), path.open("ab") as file:  # the first only names the file in an error
         file.write(as_bytes(as_lines(records)))

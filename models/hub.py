@@ -1,22 +1,16 @@
-"""Checkpoint folders in Hugging Face's layout: finding one, and holding a run to its weights.
+"""Checkpoint folders in Hugging Face's layout: finding one, on disk or on the hub.
 
 A checkpoint is a folder with config.json (the architecture), one or more .safetensors files (the
 weights) and the tokenizer's files.
-
-A run saves only what it trained, and it reloads its starting point to resume, evaluate or export.
-If that had changed in between, the result would silently be another model. So run.json records a
-fingerprint of the weights, and for a hub model its commit. The weights may move, but not change.
 """
 
 import contextlib
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from .disk import digest, read_json
 from .messages import UserError, first_line, require
@@ -126,97 +120,45 @@ def weights_fingerprint(files: Sequence[Path]) -> str:
     return hashlib.sha256(b"".join(digest([file]) for file in files)).hexdigest()[:16]
 
 
-# --------------------------------------------------------------------------------------------------
-# What a run of a language model starts from
-
-
-def sources(cfg: Any) -> tuple[str, str]:
-    """(base model, adapter), as the run in out_dir began from them.
-
-    `model` may itself be an adapter, which then names the base.
-    """
-    adapter = pinned(cfg, cfg.adapter, "adapter")
-    if cfg.is_tiny:
-        kept = cfg.folder / cfg.kept_as  # a run keeps its warm start, so that it outlives the cache
-        return (str(kept) if cfg.run_folder.has_run() and kept.is_dir() else cfg.model), adapter
-    if not cfg.model:
-        raise UserError("model must be transformer, lstm, a folder or a hub id")
-
-    model = pinned(cfg, cfg.model, "model")
+def base_and_adapter(
+    model: str,
+    adapter: str = "",
+    pin: Callable[[str], str] = str,  # may hold a base's name to one commit
+) -> tuple[str, str]:
+    """`model` may itself be an adapter, which then names its base."""
     folder = find(model)
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
         return model, adapter
     if adapter:
-        raise UserError(f"model: {cfg.model} is an adapter already, so leave `adapter` empty")
-    return base_of(cfg, folder), model
+        raise UserError(f"model: {model} is an adapter already, so leave `adapter` empty")
 
-
-def base_of(cfg: Any, adapter: Path) -> str:
-    """The model that an adapter says it belongs on."""
-    config = read_json(adapter / "adapter_config.json")
+    config = read_json(folder / "adapter_config.json")
     base = config.get("base_model_name_or_path") or ""
     if base.startswith(".."):
-        base = str((adapter / base).resolve())
+        base = str((folder / base).resolve())
     if config.get("revision") and not Path(base).is_dir():
         base = at_revision(base, config["revision"])
     try:
-        base = pinned(cfg, base, "model")
+        base = pin(base)
         find(base or "(none)")
     except UserError as error:
         raise UserError(
-            f"{error}. The adapter {adapter} names that as its base. "
-            f"Say where the base is: model=BASE adapter={adapter}"
+            f"{error}. The adapter {folder} names that as its base. "
+            f"Say where the base is: model=BASE adapter={folder}"
         ) from None
-    return base
+    return base, model
 
 
 def prompt_keys(name: str) -> dict[str, Any]:
     """If `name` is a result of ours, the keys that shaped the prompts which it was trained on."""
-    keys = read_json(find(name) / PROMPT_FILE, optional=True)
-    run = Path(name).parent
-    if not keys and Path(name).name in ("final", "export") and (run / "run.json").exists():
-        with contextlib.suppress(OSError):  # a stored run may have them only in its config
-            keys = yaml.safe_load((run / "config.yaml").read_bytes())
-    return {key: keys[key] for key in PROMPT_KEYS if keys.get(key) not in (None, "", {}, "auto")}
+    return read_json(find(name) / PROMPT_FILE, optional=True)
 
 
-def pinned(cfg: Any, name: str, key: str) -> str:
-    """`name`, at the commit that it stood for when the run in out_dir began."""
-    for base in cfg.run_folder.record().get("bases", {}).values():
-        if isinstance(base, dict) and base["name"] == name and not Path(name).is_dir():
-            if base["commit"]:
-                return at_revision(name, base["commit"])
-            raise UserError(
-                f"{key}: there is no folder {name}. If it has moved, add {key}=NEW_PATH"
-            )
-    return name
-
-
-def starting_weights(cfg: Any) -> dict[str, Any]:
-    """run.json's "bases". A tiny model has no entry, since the run folder holds its weights."""
-    base, adapter = sources(cfg)
-    recorded = cfg.run_folder.record().get("bases", {})
-    bases = {}
-    for key, name in {"model": "" if cfg.is_tiny else base, "adapter": adapter}.items():
-        saved = recorded.get(key)
-        if isinstance(saved, dict) and name == at_revision(saved["name"], saved["commit"]):
-            bases[key] = saved  # a commit cannot change, so its files need not be read again
-        elif name:
-            weights = weights_fingerprint(weight_files(name, key))
-            bases[key] = {"name": name, "commit": commit(name), "weights": weights}
-    return bases
-
-
-def check_weights(cfg: Any) -> None:
-    """Refuse to load other weights than the run began from, in any mode."""
-    if changed := cfg.run_folder.changed_weights():
-        raise UserError(f"{cfg.out_dir} holds a run with a different {', '.join(changed)}")
-
-    # With model=RUN/final, that earlier run knows which base its adapter was trained on.
-    earlier = read_json(Path(cfg.model).parent / "run.json", optional=True).get("bases", {})
-    if "model" in earlier and Path(cfg.model, "adapter_config.json").exists():
-        if earlier["model"]["weights"] != cfg.starting_weights()["model"]["weights"]:
-            raise UserError(
-                f"model: the base's weights have changed since {cfg.model} was trained on them. "
-                f"Name the base that you mean: model=BASE adapter={cfg.model}"
-            )
+@contextlib.contextmanager
+def named_by(key: str) -> Iterator[None]:
+    """For a second model in a run, such as a teacher. Errors inside this name its key."""
+    try:
+        yield
+    except UserError as error:
+        message = str(error).removeprefix("model: ").replace("model=NEW_PATH", f"{key}=NEW_PATH")
+        raise UserError(f"{key}: {message}") from None

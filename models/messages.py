@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -25,8 +25,9 @@ class UserError(Exception):
 
 def refuse_any(opening: str, cases: dict[str, Any]) -> None:
     """`cases` maps each ending of the message to whether it is the case."""
-    for ending in filter(cases.get, cases):
-        raise UserError(f"{opening} {ending}")
+    endings = [ending for ending, is_the_case in cases.items() if is_the_case]
+    if endings:
+        raise UserError(f"{opening} {endings[0]}")
 
 
 @contextmanager
@@ -71,19 +72,20 @@ def printable(text: str) -> str:
 
 def progress(
     items: Iterable[T], description: str, figures: dict[str, str] | None = None
-) -> Iterator[T]:
+) -> Generator[T, None, None]:
     """Iterate with a bar on rank 0's terminal. A file cannot be redrawn, so it gets whole lines.
 
     The caller may keep `figures` up to date. They are shown after the bar.
     """
     on_terminal = is_first_rank() and sys.stderr.isatty()
-    bar: Any = tqdm(items, description, leave=False, disable=not on_terminal)
+    bar: Any = tqdm(items, description, leave=False, disable=not on_terminal, delay=1)
     started = last_line = time.monotonic()
     for done, item in enumerate(bar, start=1):
         yield item
         shown = ", ".join(f"{key} {value}" for key, value in (figures or {}).items())
         bar.set_postfix_str(shown, refresh=False)
-        if not on_terminal and time.monotonic() - last_line >= QUIET_SECONDS:
+        is_time = time.monotonic() - last_line >= QUIET_SECONDS
+        if is_time and not on_terminal and done != bar.total:
             last_line = time.monotonic()
             counts = (done, bar.total, last_line - started)
             say(tqdm.format_meter(*counts, ncols=0, prefix=description, postfix=shown), sys.stderr)

@@ -17,6 +17,9 @@ FAILED = 1 << 62
 class AnotherRankFailed(UserError):
     """This rank is fine. The one that is not says why."""
 
+    def __init__(self) -> None:
+        super().__init__("another rank has stopped")
+
 
 class AnotherRankStartsOver(Exception):
     """It ran out of memory in a pass that the ranks make together, so all must make it again."""
@@ -32,9 +35,11 @@ def world_size() -> int:
 
 def check_in(number: int = 0) -> int:
     """Wait for the other ranks, and return the largest of their numbers if all is well."""
+    if not dist.is_initialized():
+        return number
     answer = largest(number)
     if answer == FAILED:
-        raise AnotherRankFailed("another rank has stopped")
+        raise AnotherRankFailed()
     if answer == STARTING_OVER and number != STARTING_OVER:
         raise AnotherRankStartsOver
     return answer

@@ -49,6 +49,7 @@ class Completion:
     entropy: float = 0.0  # in nats, averaged over the sampled tokens
     tool_calls: Sequence[Sequence[str]] = ()  # (tool, input, result)
     prompt: Ids = ()  # the ids that it continues
+    server: str = ""  # the URL of the server that sampled it, if one did
 
 
 class Request(NamedTuple):

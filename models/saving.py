@@ -10,7 +10,6 @@ from torch import Tensor
 from . import disk, hub, lora, tensor_files
 from .decoder import LM
 from .disk import read_json
-from .ranks import rank
 from .tokenizer import Tokenizer
 
 
@@ -19,49 +18,52 @@ def network(model: Any) -> Any:
     return getattr(model, "hf", model)
 
 
-def save_model(cfg: Any, tokenizer: Tokenizer, model: LM, name: str) -> None:
-    """Write final/ or best/ (the adapter, if there is one), or export/ (whole weights).
+def save_model(
+    model: LM,
+    tokenizer: Tokenizer,
+    folder: Path,
+    base: str,  # the checkpoint that it was loaded from
+    adapter: str = "",  # and the adapter, if any. The tokenizer's files come from these two
+    *,
+    merged: bool = False,  # write whole weights, even if the model has an adapter
+    dtype: str = "float32",  # of whole weights
+    base_as: str = "",  # how an adapter is to name its base, if not as `base`
+) -> None:
+    """Write the model's adapter, or whole weights. The other ranks call `send_parts` meanwhile."""
+    if merged or not lora.lora_layers(model):
+        write_weights(model, folder, dtype)
+        if has_score(model):
+            call_it_a_classifier(folder / "config.json", tokenizer.pad_id)
+    else:
+        write_adapter(model, folder, base_as or base, "" if base_as else hub.commit(base))
+    copy_tokenizer(base, adapter, folder)
 
-    Every rank calls this, since with shard=true each holds a part of the weights.
-    """
-    if rank() > 0:
-        if tensor_files.is_split(next(model.parameters())):
-            tensor_files.send(own_weights(model))
-        return
-
-    base, adapter = hub.sources(cfg)
-    if cfg.is_tiny:  # `sources` names the run's own copy only once there is a checkpoint
-        base = str(cfg.folder / "base")
-    with cfg.run_folder.writing(name) as folder:
-        if name == "export" or not lora.lora_layers(model):
-            write_weights(model, folder, cfg.export_dtype if name == "export" else "float32")
-            if cfg.gives_scores:
-                call_it_a_classifier(folder / "config.json", tokenizer.pad_id)
-        else:
-            write_adapter(cfg, model, base, folder)
-        copy_tokenizer(base, adapter, folder)
-        keys = {key: getattr(cfg, key) for key in hub.PROMPT_KEYS if hasattr(cfg, key)}
-        disk.write_json(folder / hub.PROMPT_FILE, keys)
-
-        # A base model names only the end of a document, but this one has learned to end its turn.
-        settings = folder / "generation_config.json"
-        ends = {"eos_token_id": tokenizer.eos_ids}
-        disk.write_json(settings, read_json(settings, optional=True) | ends)
+    # A base model names only the end of a document, but this one has learned to end its turn.
+    settings = folder / "generation_config.json"
+    ends = {"eos_token_id": tokenizer.eos_ids}
+    disk.write_json(settings, read_json(settings, optional=True) | ends)
 
 
-def write_adapter(cfg: Any, model: LM, base: str, folder: Path) -> None:
+def send_parts(model: LM) -> None:
+    """With shard=true, each rank holds a part of the weights that the first rank is writing."""
+    if model.is_sharded:
+        tensor_files.send(own_weights(model))
+
+
+def has_score(model: LM) -> bool:
+    return hasattr(network(model), "score")
+
+
+def write_adapter(model: LM, folder: Path, base: str, commit: str) -> None:
     """With all that peft needs to find the base, and to load it under the right class."""
     settings: dict[str, Any] = {"task_type": "CAUSAL_LM"}
-    if cfg.gives_scores:
+    if has_score(model):
         settings = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     elif getattr(model, "towers", []):  # the class for text alone has other names for its layers
         own_class = type(network(model))
         mapping = {"base_model_class": own_class.__name__, "parent_library": own_class.__module__}
         settings = {"auto_mapping": mapping}
-
-    if cfg.is_tiny:  # a relative path lets the run's folder move as a whole
-        base = "../base"
-    elif commit := hub.commit(base):
+    if commit:
         base = base.partition("@")[0]
         settings["revision"] = commit
     lora.save_adapter(network(model), folder, base, **settings)

@@ -11,7 +11,7 @@ So no rank can run a block unless all the others do too. A script allows for tha
 
     reference = sharding.frozen_copy(model)
     for batch in each_pass(model, batches):        ranks with fewer batches make empty passes
-    if not cfg.shard: sync_gradients(params)     the backward pass has summed them already
+    if not model.is_sharded: sync_gradients(...)   the backward pass has summed them already
     with sharding.gathered(model):               to sample, every rank borrows the whole model
 
 If one rank failed in mid-pass, the others would wait for its parts for ever. So before each

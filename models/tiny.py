@@ -8,9 +8,9 @@ other. The tiny audio models are made in the same way. Shapes: B rows, T tokens,
 import hashlib
 import random
 import re
-import shutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,27 @@ from torch import Tensor, nn
 from . import disk, fast_path, tensor_files
 from .decoder import LM, Decoder
 from .disk import digest
+from .key_types import Count, Positive, Whole
 from .messages import UserError, progress, write_line
-from .ranks import rank
 from .rows import State, Tokens, pad
 from .soap import SOAP, param_groups
 from .tokenizer import CharTokenizer
 
 # Of width, layers and warm_steps. An LSTM is slow to learn to copy from its prompt.
 DEFAULTS = {"transformer": (64, 2, 800), "lstm": (128, 1, 2000)}
+
+
+@dataclass
+class TinyKeys:
+    """The size and the warm start of a tiny language model."""
+
+    # hidden size of a tiny model, a multiple of 8; null: 64, or 128 for the lstm
+    width: Count | None = None
+    layers: Count | None = None  # its depth; null: 2, or 1 for the lstm
+    # supervised steps that make a tiny model, once; null: 800, or 2000 for the lstm
+    warm_steps: Whole | None = None
+    warm_batch: Count = 32  # examples in each step of a tiny model's warm start
+    warm_lr: Positive = 5e-3  # the peak learning rate of that warm start, which always uses SOAP
 
 
 class LSTM(LM):
@@ -69,51 +82,52 @@ def new_tokenizer(task: Any) -> CharTokenizer:
     return CharTokenizer(getattr(task, "SPECIAL_TOKENS", ()))
 
 
-def new_config(cfg: Any, task: Any) -> dict[str, Any]:
+def new_config(kind: str, keys: TinyKeys, task: Any) -> dict[str, Any]:
     """The config.json of a tiny model that is yet to be made, if it can be made."""
     if not hasattr(task, "demonstration"):
         raise UserError(
-            f"model: {cfg.model} needs a task with a demonstration() to warm-start on, "
+            f"model: {kind} needs a task with a demonstration() to warm-start on, "
             "or name a checkpoint"
         )
-    default_width, default_layers, _ = DEFAULTS[cfg.model]
-    width = cfg.width or default_width
+    default_width, default_layers, _ = DEFAULTS[kind]
+    width = keys.width or default_width
     if width % 8 != 0:
         raise UserError(f"width must be a multiple of 8, not {width}")
     return {
-        "model_type": "llama" if cfg.model == "transformer" else "char_lstm",
+        "model_type": "llama" if kind == "transformer" else "char_lstm",
         "vocab_size": new_tokenizer(task).size,
         "hidden_size": width,
         "intermediate_size": 2 * width,
-        "num_hidden_layers": cfg.layers or default_layers,
+        "num_hidden_layers": keys.layers or default_layers,
         "num_attention_heads": 4,
     }
 
 
-def warm_started(cfg: Any, task: Any) -> Path:
+def warm_started(kind: str, keys: TinyKeys, task: Any, task_args: Any, seed: int) -> Path:
     """Teach a new model to imitate the task's demonstrations. Returns its folder."""
-    config = new_config(cfg, task)
+    config = new_config(kind, keys, task)
     tokenizer = new_tokenizer(task)
-    steps = DEFAULTS[cfg.model][2] if cfg.warm_steps is None else cfg.warm_steps
+    steps = DEFAULTS[kind][2] if keys.warm_steps is None else keys.warm_steps
 
     def make(folder: Path) -> None:
         model = build(config)
-        draw = random.Random(cfg.seed)
+        draw = random.Random(seed)
 
         def next_loss() -> Tensor:
             """The mean of -log p over the tokens that the model itself should write."""
-            batch = [task.demonstration(draw) for _ in range(cfg.warm_batch)]
+            batch = [task.demonstration(draw) for _ in range(keys.warm_batch)]
             prompts, replies, taught = zip(*map(tokenizer.demonstration, batch), strict=True)
             mask, _ = pad(taught, torch.device("cpu"))
             return -model.logprobs(prompts, replies)[mask].mean()
 
-        fit(model, next_loss, steps, cfg.warm_lr)
+        fit(model, next_loss, steps, keys.warm_lr)
         tensor_files.write_tensors(folder / "model.safetensors", model.state_dict())
         disk.write_json(folder / "config.json", config)
         special_tokens = {"special_tokens": tokenizer.special_tokens}
         disk.write_json(folder / "char_tokenizer.json", special_tokens)
 
-    return cached_start(cfg, task, [config, steps], make)
+    settings = [config, steps, keys.warm_batch, keys.warm_lr, task_args]
+    return cached_start(kind, task, settings, seed, make)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -137,8 +151,10 @@ def fit(model: nn.Module, next_loss: Callable[[], Tensor], steps: int, lr: float
         optimizer.step()
 
 
-def cached_start(cfg: Any, task: Any, settings: Any, make: Callable[[Path], None]) -> Path:
-    """The folder that `make` fills. A run gets a copy as base/, so that it outlives the cache.
+def cached_start(
+    kind: str, task: Any, settings: Any, seed: int, make: Callable[[Path], None]
+) -> Path:
+    """The folder in the cache that `make` fills.
 
     It is made anew when anything that decides it has changed: the settings, any file of models/,
     the task's file, or a neighbour that this names.
@@ -148,24 +164,19 @@ def cached_start(cfg: Any, task: Any, settings: Any, make: Callable[[Path], None
     files = [task_file, *sorted(Path(__file__).parent.rglob("*.py"))]
     files += sorted(path for path in task_file.parent.glob("*.py") if path.stem in words)
     files += task.recording_files() if hasattr(task, "recording_files") else []
-    settings = [settings, cfg.seed, cfg.warm_batch, cfg.warm_lr, cfg.task_args]
-    name = hashlib.sha256(str(settings).encode() + digest(files)).hexdigest()[:16]
+    name = hashlib.sha256(str([settings, seed]).encode() + digest(files)).hexdigest()[:16]
 
-    folder = disk.cache_folder() / f"{cfg.model}-{name}"
+    folder = disk.cache_folder() / f"{kind}-{name}"
     # Under torchrun the first rank here does the work. The others wait on the lock.
     with disk.lock(folder.with_suffix(".lock"), wait=True):
         if not folder.exists():
             # How a sum rounds depends on the number of threads, and torchrun changes that number.
             threads = torch.get_num_threads()
             torch.set_num_threads(1)
-            torch.manual_seed(cfg.seed)
+            torch.manual_seed(seed)
             try:
                 with disk.atomic(folder) as scratch, fast_path.using(False, False):
                     make(scratch)
             finally:
                 torch.set_num_threads(threads)
-
-    if cfg.mode == "train" and rank() == 0:
-        with cfg.run_folder.writing(cfg.kept_as) as scratch:
-            shutil.copytree(folder, scratch)
     return folder

@@ -5,36 +5,33 @@ it. Only token ids cross the wire, so the server's tokenizer plays no part. docs
 to start one.
 
 A server's kernels round differently from ours, so it samples from a slightly different policy than
-the one that we train. `importance_weights` corrects the loss for that.
+the one that we train. grpo.py corrects the loss for that, and checks that the gap is small.
 """
 
 import http.client
 import json
+import secrets
 import shutil
 import urllib.error
 import urllib.request
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-
-from plainloop.common import gather
 
 from . import lora
 from .decoder import LM
-from .messages import UserError, refuse_any
-from .ranks import rank
+from .messages import UserError
+from .ranks import AnotherRankFailed, check_in, rank
 from .sampler import Completion, completion
 from .saving import network
 from .tokenizer import Tokenizer
 
-LARGEST_WEIGHT = 2.0  # one token must not take over the gradient
-LARGEST_GAP = 0.25  # nats a token. Rounding gives far less; another model gives more
+ADVICE = "Does it serve the same base model, with --logprobs-mode processed_logprobs?"
 SMALLEST_SKEW = 0.02  # a gap under this is no evidence of anything
 CHECKED_TOKENS = 64  # of each server's replies, in every batch
 CHECKED_ROWS = 8
@@ -44,36 +41,17 @@ MOST_REQUESTS = 256  # open at once, from each rank
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def importance_weights(old_logp: Tensor, server_logp: Tensor, is_gold: Tensor) -> Tensor:
-    """p_old / p_server for each token (B, T), capped: truncated importance sampling."""
-    weights = (old_logp - server_logp).exp().clamp(max=LARGEST_WEIGHT)
-    return torch.where(is_gold, 1.0, weights)  # no server sampled a gold row
-
-
-def servers_of(cfg: Any, has_tools: bool) -> "Servers | None":
-    """The servers that this run samples on, if any. Only training uses them."""
-    if not cfg.vllm_urls or cfg.mode != "train":
-        return None
-    unsupported = {
-        "lora_rank=0": cfg.lora_rank == 0,
-        "lora_dropout": cfg.lora_dropout > 0,
-        "top_p below 1": cfg.top_p < 1,
-        "explore": cfg.explore,
-        "tools or an environment": has_tools,
-    }
-    refuse_any("vllm_urls cannot be used with", unsupported)
-    return Servers(cfg)
-
-
 class Reply(NamedTuple):
     ids: list[int]
     logprobs: list[float]  # the server's own
 
 
 class Servers:
-    def __init__(self, cfg: Any) -> None:
-        self.cfg = cfg
-        self.urls = [url.rstrip("/").removesuffix("/v1") for url in cfg.vllm_urls]
+    def __init__(self, urls: Sequence[str], timeout: float, scratch: Path) -> None:
+        """`scratch` is a folder that the servers can read. The adapter lies there for a while."""
+        self.urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
+        self.timeout = timeout
+        self.scratch = scratch.absolute()
         self.adapter = ""  # the name under which the servers have our weights, while they do
         for url in self.urls:
             if not url.startswith(("http://", "https://")):
@@ -84,7 +62,7 @@ class Servers:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(url + path, data, {"Content-Type": "application/json"})
         try:
-            with OPENER.open(request, timeout=self.cfg.vllm_timeout) as response:
+            with OPENER.open(request, timeout=self.timeout) as response:
                 return response.read()
         except urllib.error.HTTPError as error:
             said = " ".join(error.read().decode(errors="replace").split())[:300]
@@ -93,43 +71,54 @@ class Servers:
             reason = getattr(error, "reason", error)
             problem = f"cannot be reached: {reason}"
             if isinstance(reason, TimeoutError):
-                problem = f"gave no answer in vllm_timeout={self.cfg.vllm_timeout:g} seconds"
+                problem = f"gave no answer in vllm_timeout={self.timeout:g} seconds"
         raise UserError(f"vllm_urls: {url} {problem}")
 
     @contextmanager
     def serving(self, model: LM) -> Iterator[None]:
         """Inside this, every server has the model's present adapter. Every rank must enter it."""
         # The name is always new: under a name that it knows, vLLM keeps the old weights in silence.
-        self.adapter = gather([f"plainloop-{uuid.uuid4().hex}"])[0]
-        folder = self.cfg.folder.absolute() / f".{self.adapter}"
+        self.adapter = f"plainloop-{check_in(secrets.randbits(60)):x}"  # the same on every rank
+        folder = self.scratch / f".{self.adapter}"
         try:
-            problems = []
+            problem = ""
             if rank() == 0:
                 lora.save_adapter(network(model), folder, task_type="CAUSAL_LM")
-                problems = self.load_everywhere(str(folder))
-            for problem in gather(problems):  # the other ranks wait here, and fail alike
-                raise UserError(problem)
+                problem = self.load_everywhere(str(folder))
+            if check_in(len(problem)):  # the other ranks wait here, and stop too
+                raise UserError(problem) if problem else AnotherRankFailed()
             yield
-            gather([])  # no rank is still sampling
+            check_in()  # no rank is still sampling
         finally:
             if rank() == 0:
                 self.unload_everywhere()
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def load_everywhere(self, folder: str) -> list[str]:
+    def load_everywhere(self, folder: str) -> str:
         """Returns what went wrong, if anything."""
         try:
             for url in self.urls:
                 body = {"lora_name": self.adapter, "lora_path": folder}
                 self.request(url, "/v1/load_lora_adapter", body)
         except UserError as error:
-            return [str(error)]
-        return []
+            return str(error)
+        return ""
 
     def unload_everywhere(self) -> None:
         for url in self.urls:
             with suppress(UserError):  # a server that has died is reported by the request it failed
                 self.request(url, "/v1/unload_lora_adapter", {"lora_name": self.adapter})
+
+    def writer(
+        self, model: LM, tokenizer: Tokenizer, max_new_tokens: int, temperature: float
+    ) -> Callable[..., list[Completion]]:
+        """The servers, in the form of a `common.Writer`."""
+
+        def write(examples: Sequence[Any], rngs: Any) -> list[Completion]:
+            prompts = [example.prompt_ids for example in examples]
+            return self.generate(model, tokenizer, prompts, rngs, max_new_tokens, temperature)
+
+        return write
 
     def generate(
         self,
@@ -169,10 +158,11 @@ class Servers:
             check_server(url, model, own, temperature)
 
         completions = []
-        for prompt, reply in zip(prompts, replies, strict=True):
+        for url, prompt, reply in zip(urls, prompts, replies, strict=True):
             # A server reports no entropy. The mean of -log p over its tokens estimates that.
             surprises = [-logp for logp in reply.logprobs]
             completions.append(completion(tokenizer, prompt, *reply, surprises))
+            completions[-1].server = url
         return completions
 
     def complete(self, url: str, body: dict[str, Any]) -> Reply:
@@ -190,10 +180,11 @@ class Servers:
 def check_server(
     url: str, model: LM, rows: list[tuple[Sequence[int], Reply]], temperature: float
 ) -> None:
-    """Score a few of a server's tokens ourselves, so that a wrong model is never trained on."""
-    advice = "Does it serve the same base model, with --logprobs-mode processed_logprobs?"
+    """Refuse tokens that the model cannot read, and log-probabilities of the wrong kind."""
     if not all(0 <= token < model.vocab_size for _, reply in rows for token in reply.ids):
-        raise UserError(f"vllm_urls: {url} returned a token that this model lacks. {advice}")
+        raise UserError(f"vllm_urls: {url} returned a token that this model lacks. {ADVICE}")
+    if temperature in (0, 1):
+        return
 
     def gap_at(temperature: float) -> float:
         gaps: list[float] = []
@@ -203,15 +194,10 @@ def check_server(
                 gaps += [abs(ours[t] - reply.logprobs[t]) for t in range(len(ids))]
         return sum(gaps) / max(len(gaps), 1)
 
-    gap = gap_at(temperature or 1)
-    if not gap <= LARGEST_GAP:
-        raise UserError(
-            f"vllm_urls: the log-probabilities of {url} differ from ours by {gap:.2f} a token. "
-            + advice
-        )
     # By default vLLM reports log p from before the temperature. That gap is small enough to pass
     # for rounding, but it would skew every importance weight. Ours at temperature 1 then fit it.
-    if temperature not in (0, 1) and gap > SMALLEST_SKEW and gap_at(1) < gap / 2:
+    gap = gap_at(temperature)
+    if gap > SMALLEST_SKEW and gap_at(1) < gap / 2:
         raise UserError(
             f"vllm_urls: {url} reports log-probabilities without the temperature. "
             "Start it with --logprobs-mode processed_logprobs"

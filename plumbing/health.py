@@ -7,9 +7,10 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from plainloop.common import Record
+from plainloop.common import Record, judging_metric, score_of, sign_of
 from plainloop.models.messages import warn
 
 MOST_SKIPPED = 10  # steps in a row whose gradient is not finite
@@ -18,9 +19,12 @@ NEARLY_ALL = 0.9
 FEWEST_PROMPTS = 4  # with fewer, their spread says nothing about the noise
 
 
-def sign_of(key: str) -> int:
-    """1 if more is better, and -1 if less is."""
-    return -1 if key.endswith(("loss", "kl")) else 1
+class GroupKeys(Protocol):
+    """The keys that may be to blame when a group's rewards are tied."""
+
+    group_size: int
+    max_new_tokens: int
+    mask_truncated: bool
 
 
 class Health:
@@ -29,22 +33,29 @@ class Health:
     All that it remembers lies in the run's `state`, so a resumed run says the same.
     """
 
-    def __init__(self, cfg: Any, state: Record, judged_by: Sequence[str]) -> None:
-        self.cfg = cfg
+    def __init__(
+        self,
+        state: Record,
+        judged_by: Sequence[str],
+        lr: float,
+        folder: Path,
+        groups: GroupKeys | None = None,
+    ) -> None:
         self.state = state
-        self.judged_by = judged_by  # the first of these that an evaluation has is its score
+        self.judged_by = judged_by
+        self.lr = lr
+        self.folder = folder
+        self.groups = groups
 
     @property
     def seen(self) -> Any:
         return self.state.setdefault("health", {"said": [], "skipped": 0})
 
     def key_in(self, metrics: Record) -> str:
-        return next((key for key in self.judged_by if key in metrics), "")
+        return judging_metric(self.judged_by, metrics)
 
     def score(self, metrics: Record) -> float:
-        """More is better."""
-        key = self.key_in(metrics)
-        return -math.inf if metrics.get(key) is None else sign_of(key) * metrics[key]
+        return score_of(self.judged_by, metrics)
 
     def say_once(self, trouble: str, step: int, text: str) -> None:
         if trouble not in self.seen["said"]:
@@ -58,8 +69,8 @@ class Health:
         """`metrics` has None for what is not finite."""
         seen = self.seen
         seen["skipped"] = seen["skipped"] + 1 if metrics["grad_norm"] is None else 0
-        if "tied_groups" in metrics and metrics.get("reward") is not None:
-            self.watch_rewards(step, metrics, samples)
+        if self.groups and metrics.get("reward") is not None:
+            self.watch_rewards(self.groups, step, metrics, samples)
 
         if (entropy := metrics.get("entropy")) is not None:
             first = seen.setdefault("first_entropy", entropy)
@@ -73,11 +84,12 @@ class Health:
             seen["loss"] = 0.7 * seen.get("loss", first) + 0.3 * metrics[key]  # one batch is noisy
             if seen["loss"] > 1.25 * max(first, self.state.get("before", {}).get(key) or 0) + 0.5:
                 rise = f"the training {key} is rising, from {first:.3f} to {metrics[key]:.3f}"
-                self.say_once("rising", step, f"{rise}: lr={self.cfg.lr:g} is probably too high")
+                self.say_once("rising", step, f"{rise}: lr={self.lr:g} is probably too high")
 
-    def watch_rewards(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:
+    def watch_rewards(
+        self, keys: GroupKeys, step: int, metrics: Record, samples: Sequence[Record]
+    ) -> None:
         """A tied group teaches nothing. It has five causes, each with its own cure."""
-        cfg = self.cfg
         reward = metrics["reward"]
         rewards = [one["reward"] for one in samples if one["reward"] is not None]
         rewards += self.seen.get("reward_range", [])
@@ -86,9 +98,9 @@ class Health:
         self.seen["reward"] = 0.9 * usual + 0.1 * reward
 
         is_capped = metrics["length_capped"] > NEARLY_ALL
-        capped = f"nearly every completion hit max_new_tokens={cfg.max_new_tokens}"
+        capped = f"nearly every completion hit max_new_tokens={keys.max_new_tokens}"
         if metrics["tied_groups"] <= NEARLY_ALL:
-            if is_capped and cfg.mask_truncated:
+            if is_capped and keys.mask_truncated:
                 self.say_once("capped", step, f"{capped}, and so is masked. Raise it")
             return
         if self.state["updates"] and usual - reward > (highest - lowest) / 3:
@@ -102,7 +114,7 @@ class Health:
         elif metrics.get("accuracy", 0) > NEARLY_ALL or lowest < highest == reward:
             trouble = "solved"
             cause = "the model solves these prompts. To learn more it needs harder ones"
-        elif metrics["distinct"] * cfg.group_size < 1.5 <= cfg.group_size:
+        elif metrics["distinct"] * keys.group_size < 1.5 <= keys.group_size:
             trouble = "alike"
             cause = "a prompt's completions are all the same text. Raise temperature"
         elif is_capped:
@@ -128,7 +140,7 @@ class Health:
     def failure(self, step: int, is_over: bool) -> str:
         """Why the run must end without a result, or ""."""
         seen = self.seen
-        advice = f"Start again with a lower lr than {self.cfg.lr:g}"
+        advice = f"Start again with a lower lr than {self.lr:g}"
         is_brief = not is_over or not self.state["updates"]
         if seen["skipped"] >= (MOST_SKIPPED if is_brief else min(3, max(step - 1, 1))):
             count = seen["skipped"]
@@ -181,7 +193,7 @@ class Health:
         state = self.state
         if "best_step" not in state:
             return ""
-        folder = self.cfg.folder / "best"
+        folder = self.folder / "best"
         place = f" The best weights, of step {state['best_step']}, are in {folder}"
         if self.score(state.get("before", {})) >= state["best_reward"]:
             return f"{place}: no evaluation beat the starting model."

@@ -205,6 +205,9 @@ def describe(cls: type) -> list[tuple[str, str, str]]:
             if choices := re.search(r"Literal\[(.*?)\]", rest):
                 meanings[key] += " (" + choices[1].replace('"', "") + ")"
 
+    if lr_with_lora := getattr(cls, "lr_with_lora", 0):
+        meanings["lr"] += f"; with LoRA, the default is {lr_with_lora:g}"
+
     rows = []
     for key, default in vars(cls()).items():
         shown = {"None": "null", "True": "true", "False": "false", "": "''"}

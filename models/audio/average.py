@@ -14,12 +14,12 @@ MOST_DECAY = 0.9
 class Average:
     """Follows the trainable weights, and is steadier than they are. It never changes them.
 
-    It takes them in once in `ema_every` steps. With ema=false there is no average, and `model`
-    gives the live model.
+    It takes them in once in `every` steps. If that is 0 there is no average, and `model` gives the
+    live model.
     """
 
-    def __init__(self, model: Any, cfg: Any) -> None:
-        self.every = every = cfg.ema_every if cfg.ema else 0
+    def __init__(self, model: Any, every: int) -> None:
+        self.every = every
         self.live = checkpoints.trainable(model) if every else {}
         self.mean = {f"ema/{name}": p.detach().clone() for name, p in self.live.items()}
         self.twin = lora.frozen_copy(model, keep_adapter=True) if every else model

@@ -1,4 +1,4 @@
-"""Sampling from a flow model.
+"""What a flow script asks of its model while it samples: noise, a velocity, and times.
 
 A flow model turns noise (at time t = 1) into a latent (at t = 0). Given a point x on the way and
 its time, it predicts the velocity dx/dt, which points towards the noise. So here x is any point on
@@ -9,7 +9,6 @@ Shapes: B clips, ... the model's latent shape.
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -75,12 +74,3 @@ def time_grid(model: Any, steps: int) -> list[float]:
     if hasattr(model, "time_grid"):
         return [float(t) for t in model.time_grid(steps)]
     return [1 - i / steps for i in range(steps + 1)]
-
-
-@torch.no_grad()
-def euler(velocity: Velocity, x: Tensor, times: Sequence[float]) -> Tensor:
-    """Euler's method: from noise `x`, go in a straight line from each time to the next."""
-    for t, next_t in pairwise(times):
-        dt = next_t - t  # negative: we move against the velocity, away from the noise
-        x = x + velocity(x, t) * dt
-    return x

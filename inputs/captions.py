@@ -1,0 +1,64 @@
+"""The prompts of the flow scripts: captions, or phrases with the times at which they sound."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from plainloop.inputs.row import Row
+from plainloop.models.messages import warn
+
+PHRASES_EXAMPLE = '[{"phrase": "beep", "segments": [[0.5, 1.2]]}]'
+
+
+def timed_prompt(phrases: list[dict[str, Any]]) -> str:
+    """Write timed phrases as one prompt.
+
+    [{"phrase": "beep", "segments": [[0.5, 1.2], [3, 4]]}]
+    becomes "beep: from 0.50s to 1.20s, from 3.00s to 4.00s."
+    """
+    sentences = []
+    for phrase in phrases:
+        spans = []
+        for start, end in phrase["segments"]:
+            if not 0 <= start < end:
+                raise ValueError(f"a segment cannot run from {start} to {end}")
+            spans.append(f"from {start:.2f}s to {end:.2f}s")
+        times = ": " + ", ".join(spans) if spans else ""
+        sentences.append(phrase["phrase"] + times + ".")
+    return " ".join(sentences)
+
+
+def caption_row(row: Row) -> Row:
+    """Give the row a `prompt`, from whichever of the three columns it has."""
+    column = row.first("prompt", "caption", "phrases")
+    prompt = row.get(column)
+    if column == "phrases":
+        row["phrases"] = row.decoded("phrases")
+        try:
+            prompt = timed_prompt(row["phrases"])
+        except (KeyError, TypeError, ValueError):
+            raise row.error(f"phrases must be like {PHRASES_EXAMPLE}, in seconds") from None
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise row.error(
+            f"no prompt: one of prompt, caption or phrases must have text. It has {', '.join(row)}"
+        )
+    row["prompt"] = prompt
+    return row
+
+
+def check_words(model: Any, rows: Iterable[Row]) -> None:
+    """A tiny model says which prompts it cannot follow."""
+    if not hasattr(model, "unknown_words"):
+        return
+    unknown: dict[str, str] = {}  # with the first place of each such word
+    for row in rows:
+        try:
+            words = model.unknown_words(row["prompt"])
+        except ValueError as error:
+            raise row.error(str(error)) from None
+        for word in words:
+            unknown.setdefault(word, row.where)
+    if words := list(unknown):
+        warn(
+            f"the model ignores words it does not know ({len(words)}): "
+            f"{', '.join(words[:20])} ({unknown[words[0]]})"
+        )

@@ -1,0 +1,157 @@
+"""What a script's `main` asks for: the dataset, the rewards and the run folder of a config.
+
+A mode comes down to which rows are read, which weights are loaded, and which function `main` calls.
+language.py and audio.py add the loading and saving of each kind of model.
+"""
+
+import functools
+import math
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from plainloop.common import Record, gather
+from plainloop.inputs.rewards import Rewards
+from plainloop.inputs.splits import Data
+from plainloop.models import checkpoints, disk, lora
+from plainloop.models.messages import UserError, say
+from plainloop.models.ranks import rank, world_size
+from plainloop.plumbing.display import show_sample, show_table
+from plainloop.plumbing.folder import TRAINING_FILES
+from plainloop.plumbing.keys import RunConfig
+from plainloop.plumbing.plugins import load_task
+from plainloop.plumbing.run import ManagedRun
+
+SAMPLES_SHOWN = 8
+WRITTEN_BY = {"eval": ["eval.json", "eval_samples.jsonl"], "sample": ["answers.jsonl"]}
+
+
+class Job:
+    """Every rank makes one and calls it alike. Only the first rank writes."""
+
+    data: Data  # once `read` has been called
+    logs: Sequence[str] = ()  # the files that training appends to, beside the usual two
+    made_early: Sequence[str] = ()  # and those that it writes before its first step
+
+    def __init__(self, cfg: RunConfig, device: torch.device) -> None:
+        self.cfg = cfg
+        self.device = device
+        self.folder = cfg.run_folder
+        self.on_exit = ExitStack()
+
+    @functools.cached_property
+    def task(self) -> Any:
+        """The module that supplies rows and rewards. It is None if the user's files do."""
+        return load_task(self.cfg.task, self.cfg.task_args)
+
+    def write_weights(self, model: Any, name: str) -> None:
+        """Write final/, best/ or export/. Every rank calls this."""
+        raise NotImplementedError
+
+    def keep_copy(self, warm_start: Path, name: str) -> None:
+        """A run keeps its own copy of a tiny model, so that it outlives the cache."""
+        if self.cfg.mode == "train" and rank() == 0:
+            with self.folder.writing(name) as scratch:
+                shutil.copytree(warm_start, scratch)
+
+    def check_folder(self, written: Sequence[str]) -> None:
+        if rank() == 0:
+            self.folder.check_free(written, later=[*self.logs, *self.made_early])
+
+    # ----------------------------------------------------------------------------------------------
+    # The dataset and the rewards. They come before the model, so that a mistake shows at once.
+
+    def read(self, *args: Any, **options: Any) -> Data:
+        self.check_folder(WRITTEN_BY.get(self.cfg.mode, []))
+        self.data = Data(self.cfg, options.pop("task", self.task), *args, **options)
+        return self.data
+
+    def rewards(self, **options: Any) -> Rewards:
+        """Those that the config or the task names. With mode=sample, nothing is scored."""
+        rows = [] if self.cfg.mode == "sample" else self.data.examples
+        return Rewards(self.cfg, self.task, self.data, rows, **options)
+
+    # ----------------------------------------------------------------------------------------------
+    # mode=train
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Inside this the run folder is ours. However it is left, the last whole step is saved."""
+        self.check_folder([*TRAINING_FILES, *self.logs, *self.made_early])
+        with self.on_exit:
+            if rank() == 0:
+                self.lock_folder()
+            gather([])  # nobody reads the folder until it is ours
+            self.folder.refuse_another_run()  # one may have begun while we were reading the rows
+            if rank() == 0:
+                self.folder.claim(self.made_early)
+            gather([])
+            yield
+
+    def lock_folder(self) -> None:
+        try:
+            self.on_exit.enter_context(disk.lock(self.folder / ".lock", wait=False))
+        except BlockingIOError:
+            raise UserError(f"out_dir: another run is writing to {self.cfg.out_dir}") from None
+
+    def start_run(
+        self,
+        model: nn.Module,  # the one that is trained
+        examples: int,  # that there are to train on
+        per_step: int,  # how many of them a step takes
+        **options: Any,  # for ManagedRun
+    ) -> ManagedRun:
+        """Turn `epochs` into `cfg.steps`, say what is to be done, and open the logs."""
+        cfg = self.cfg
+        if cfg.epochs:
+            cfg.steps = math.ceil(cfg.epochs * examples / per_step)
+
+        trained = list(checkpoints.trainable(model).values())
+        adapters = list(lora.lora_layers(model).values())
+        method = f"LoRA of rank {adapters[0].rank}" if adapters else "full fine-tuning"
+        dtype = str(getattr(model, "compute_dtype", torch.float32)).removeprefix("torch.")
+        say(f"device: {world_size()} x {self.device.type}, dtype {dtype}")
+        say(f"{method}: {sum(map(torch.numel, trained)):,} trained parameters, lr {cfg.lr:g}")
+        epochs = cfg.steps * per_step / examples
+        say(f"{examples:,} rows, {per_step} a step: {cfg.steps:,} steps, {epochs:.3g} epochs")
+
+        run = ManagedRun(cfg, self.write_weights, self.data.counts, **options)
+        return self.on_exit.enter_context(run)
+
+    # ----------------------------------------------------------------------------------------------
+    # The other modes. Each returns what plainloop.run does, and leaves the training's files alone.
+
+    def report(self, metrics: Record, samples: Sequence[Record]) -> Record:
+        """mode=eval"""
+        show_table({"now": metrics})
+        self.write({"eval.json": metrics, "eval_samples.jsonl": samples})
+        return metrics
+
+    def show(self, samples: Sequence[Record]) -> Record:
+        """mode=sample"""
+        for sample in samples[:SAMPLES_SHOWN]:
+            show_sample(sample)
+        if self.cfg.eval_data and not self.cfg.prompt:
+            self.write({"answers.jsonl": self.data.answers(samples)})
+        return {"samples": samples}
+
+    def export(self, model: Any) -> Record:
+        """mode=export"""
+        self.check_folder([])
+        self.write_weights(model, "export")
+        say(f"wrote {self.folder / 'export'}")
+        return {}
+
+    def write(self, files: dict[str, Any]) -> None:
+        if rank() == 0:
+            if not self.folder.read_record():
+                self.folder.claim()
+            for name, contents in files.items():
+                write = disk.write_json if name.endswith(".json") else disk.write_lines
+                write(self.folder / name, contents)
+        say(f"wrote {' and '.join(files)} in {self.cfg.out_dir}")

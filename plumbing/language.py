@@ -1,0 +1,232 @@
+"""The job of a script that reads a language model: its keys, and the weights it loads and saves."""
+
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from plainloop.inputs import classifier
+from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.rewards import Rewards
+from plainloop.models import (
+    checkpoints,
+    disk,
+    fast_path,
+    hub,
+    loading,
+    saving,
+    tiny,
+    transformers_loading,
+)
+from plainloop.models.batching import PassKeys
+from plainloop.models.decoder import LM
+from plainloop.models.disk import read_json
+from plainloop.models.key_types import Free, Sampling, Shaping, Weights
+from plainloop.models.loading import TuningKeys
+from plainloop.models.messages import UserError, say, warn
+from plainloop.models.ranks import rank
+from plainloop.models.tiny import TinyKeys
+from plainloop.models.tokenizer import Tokenizer
+from plainloop.plumbing import model_checks
+from plainloop.plumbing.job import Job
+from plainloop.plumbing.keys import RunConfig
+from plainloop.plumbing.origin import Origin
+from plainloop.plumbing.run import ManagedRun
+
+STEPS_WORTH_COMPILING = 100  # compiling takes about half a minute
+
+
+@dataclass
+class LMConfig(PassKeys, TinyKeys, RunConfig):
+    """The keys of every script that reads a language model."""
+
+    # transformer or lstm (tiny, made on the spot), a folder, or a hub id, perhaps as NAME@REVISION
+    model: Weights = "transformer"
+    # a peft LoRA adapter to start from; it brings its own rank, alpha and targets
+    adapter: Weights = ""
+    # wrap a plain string in the chat template
+    chat: Shaping[Literal["auto", "true", "false"]] = "auto"
+    system_prompt: Shaping[Sampling[str]] = ""  # put before every prompt that has none of its own
+    # builds the prompt from a row's columns, as in "{context}\n{question}"
+    prompt_template: Shaping[str] = ""
+    answer_column: Shaping[str] = ""  # the column that holds the answer, with dots for nesting
+    # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
+    chat_template_kwargs: Shaping[dict[str, Any]] = field(default_factory=dict)
+    # torch.compile; auto is true on CUDA in a run of 100 steps or more. false also turns off the
+    # sampler's CUDA graphs
+    compile: Free[Literal["auto", "true", "false"]] = "auto"
+
+    # A script sets these. They are no keys.
+    lr_with_lora = 0.0  # the default lr when lora_rank is above 0, if that is another
+    gives_scores = False  # a reward model has a `score` layer
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.model, self.adapter, self.run_folder)
+
+    @property
+    def compile_setting(self) -> str:
+        return self.compile
+
+    def starting_weights(self) -> dict[str, Any]:
+        return self.origin.fingerprints()
+
+    @classmethod
+    def tiny_defaults(cls) -> dict[str, Any]:
+        has_max_length = hasattr(cls, "max_length")
+        return super().tiny_defaults() | ({"max_length": 1024} if has_max_length else {})
+
+    def job_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        is_tiny = self.origin.is_tiny
+        with contextlib.suppress(UserError):  # loading the tokenizer will say what is wrong
+            base, adapter = self.origin.sources()
+            is_tiny = is_tiny or (hub.find(base) / "char_tokenizer.json").exists()
+            defaults |= self.origin.prompt_keys()
+            if adapter and "lora_rank" not in given:  # go on training it
+                saved = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
+                defaults["lora_rank"] = saved.get("r", 1)
+
+        if self.lr_with_lora and (defaults | given).get("lora_rank"):
+            defaults["lr"] = self.lr_with_lora
+        if "steps" in given or not self.data:
+            defaults["epochs"] = 0.0
+        if is_tiny:
+            defaults |= self.tiny_defaults()
+        return {key: value for key, value in defaults.items() if key in vars(self)}
+
+
+class LanguageJob(Job):
+    cfg: LMConfig
+
+    def __init__(self, cfg: LMConfig, device: torch.device) -> None:
+        super().__init__(cfg, device)
+        self.origin = cfg.origin
+        self.tuning = None  # a script without these keys leaves the language model frozen
+        if isinstance(cfg, TuningKeys):
+            own = {key.name: vars(cfg)[key.name] for key in dataclasses.fields(TuningKeys)}
+            self.tuning = TuningKeys(**own)
+            self.tuning.shard &= cfg.mode == "train"
+
+        self.model_config, self.tokenizer = self.inspect(self.origin, cfg, self.tuning)
+        if self.tuning and self.tuning.shard:
+            _, adapter = self.origin.sources()
+            model_checks.check_sharding(self.model_config, self.tuning, adapter, cfg.optimizer)
+        if cfg.chat == "true" and not self.tokenizer.template:
+            raise UserError(f"chat is true, but {cfg.model} has no chat template")
+        for key, value in self.origin.prompt_keys().items():
+            if vars(cfg).get(key) == value:
+                say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
+        if cfg.warm_steps and not self.origin.is_tiny and cfg.mode == "train":
+            warn(
+                f"warm_steps only makes a tiny model, so {cfg.model} gets none. "
+                "To teach it your examples first, run sft.py and start from that run's final/"
+            )
+
+    def inspect(
+        self, origin: Origin, tiny_keys: TinyKeys, tuning: TuningKeys | None = None
+    ) -> tuple[dict[str, Any], Tokenizer]:
+        """A model's config.json and its tokenizer, after every check that needs no weights."""
+        base, adapter = origin.sources()
+        adapter_settings = model_checks.adapter_settings(adapter)
+        tokenizer: Tokenizer
+        if base in tiny.DEFAULTS:
+            config = tiny.new_config(base, tiny_keys, self.task)
+            tokenizer = tiny.new_tokenizer(self.task)
+        else:
+            config = loading.read_config(base, adapter)
+            tokenizer = loading.load_tokenizer(base, adapter, today=self.folder.started())
+        if not self.cfg.gives_scores:
+            model_checks.refuse_classifier(origin.model, config, adapter_settings)
+        model_checks.check_4_bits(base, config, tuning, origin.is_tiny)
+        return config, tokenizer
+
+    @property
+    def is_in_4_bits(self) -> bool:
+        is_quantised_here = self.tuning is not None and self.tuning.quantize == "nf4"
+        return is_quantised_here or transformers_loading.is_4bit(self.model_config)
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.cfg, self.tokenizer, self.task)
+
+    def rewards(self, **options: Any) -> Rewards:
+        cfg = self.cfg
+        load = functools.partial(
+            classifier.as_reward, keys=cfg, device=self.device, dtype=cfg.dtype
+        )
+        return super().rewards(load_classifier=load, **options)
+
+    def start_run(self, *args: Any, **options: Any) -> ManagedRun:
+        run = super().start_run(*args, **options)
+        is_worth_it = self.cfg.steps >= STEPS_WORTH_COMPILING and self.device.type == "cuda"
+        if self.cfg.compile == "auto" and is_worth_it:
+            fast_path.start_compiling()
+        return run
+
+    # ----------------------------------------------------------------------------------------------
+    # Weights
+
+    def starting_model(self) -> LM:
+        """The model as it is at step 0."""
+        self.origin.check_weights()
+        return self.load(*self.made(self.origin, self.cfg))
+
+    def trained_model(self) -> LM:
+        """final/ or best/, whichever `weights` asks for. An unfinished run gives its checkpoint."""
+        result = self.folder / self.cfg.result
+        if not self.folder.has_result():
+            model = self.starting_model()
+            self.folder.load_unfinished(checkpoints.trainable(model))
+            return model
+        if (result / "config.json").exists():  # whole weights, which need no base
+            return self.load(str(result), "")
+        self.origin.check_weights()
+        base, _ = self.origin.sources()  # the base may have moved since final/ wrote down its place
+        return self.load(base, str(result))
+
+    def made(self, origin: Origin, tiny_keys: TinyKeys) -> tuple[str, str]:
+        """`origin.sources()`, after the warm start of a tiny model that has had none yet."""
+        cfg = self.cfg
+        base, adapter = origin.sources()
+        if base not in tiny.DEFAULTS:
+            return base, adapter
+        cached = tiny.warm_started(base, tiny_keys, self.task, cfg.task_args, cfg.seed)
+        self.keep_copy(cached, origin.kept_as)
+        return str(cached), adapter
+
+    def load(self, base: str, adapter: str) -> LM:
+        cfg = self.cfg
+        return loading.load_model(
+            base,
+            self.device,
+            self.tuning,
+            adapter,
+            dtype=cfg.dtype,
+            seed=cfg.seed,
+            with_score=cfg.gives_scores,
+            exact=cfg.mode == "export",
+            checkpoints=self.folder.checkpoints().values(),
+        )
+
+    def write_weights(self, model: Any, name: str) -> None:
+        """final/ and best/ hold the adapter, if there is one. export/ holds whole weights."""
+        cfg = self.cfg
+        if rank() > 0:
+            saving.send_parts(model)
+            return
+        base, adapter = self.origin.sources()
+        base_as = ""
+        if self.origin.is_tiny:
+            base = str(self.folder / "base")
+            base_as = "../base"  # a relative path lets the run's folder move as a whole
+        merged = name == "export"
+        dtype = cfg.export_dtype if merged else "float32"
+        with self.folder.writing(name) as folder:
+            options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}
+            saving.save_model(model, self.tokenizer, folder, base, adapter, **options)
+            keys = {key: vars(cfg)[key] for key in hub.PROMPT_KEYS if key in vars(cfg)}
+            disk.write_json(folder / hub.PROMPT_FILE, keys)

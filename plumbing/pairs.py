@@ -1,0 +1,149 @@
+"""The job of a script that learns from preferences.
+
+If its rows are not pairs yet, the starting model makes the pairs once, before the first step. The
+run folder keeps them, in a form that `data=` can read too.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from plainloop.common import Record, gather
+from plainloop.inputs.cache import Table
+from plainloop.inputs.dpo_pairs import encode_pair, preference_row, refuse_mixed_forms
+from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.preferences import (
+    Pick,
+    PoolKeys,
+    Pools,
+    by_prompt,
+    needs_scoring,
+    own_replies,
+    pair_up,
+)
+from plainloop.inputs.row import Row
+from plainloop.inputs.splits import Data, prompt_key
+from plainloop.models import disk
+from plainloop.models.decoder import LM
+from plainloop.models.key_types import Count, NonNegative, Shaping, Training
+from plainloop.models.loading import TuningKeys
+from plainloop.models.messages import UserError, say, warn
+from plainloop.models.ranks import rank
+from plainloop.plumbing.language import LanguageJob, LMConfig
+
+PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
+A_FEW = 4  # replies to look at, in mode=sample
+
+
+@dataclass
+class PairConfig(PoolKeys, TuningKeys, LMConfig):
+    """The keys of every script that learns from preferences."""
+
+    # passes over `data`. It sets `steps`, unless that key is given
+    epochs: Training[NonNegative] = 1.0
+    # tokens of prompt plus reply; a longer reply is cut. null: the model's context
+    max_length: Shaping[Count | None] = None
+
+    has_fixed_rows = True
+
+
+class PairJob(LanguageJob):
+    cfg: PairConfig
+    made_early = tuple(PAIR_FILES.values())
+
+    def read_preferences(self, parse: Callable[[Row], Row] = preference_row) -> Data:
+        cfg = self.cfg
+        data = self.read(parse, self.encode, self.ask, self.tokenizer.identity)
+        examples = [row for row, _ in data.train.kinds()]
+        refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
+        refuse_mixed_forms(data.held_out)
+        self.pools = Pools(cfg, self.tokenizer, self.rewards(scores=needs_scoring))
+        data.check_columns(self.pools.rewards.columns_read)
+
+        edited = self.folder.changed_code()
+        if edited and cfg.mode == "train" and (self.folder / PAIR_FILES["training"]).exists():
+            raise UserError(
+                f"{min(edited)} has changed, but the pairs in {cfg.out_dir} were made by the old "
+                "code. Undo that, or change out_dir"
+            )
+        return data
+
+    def ask(self, row: Row) -> None:
+        """For mode=sample. A reward model scores the replies that a row has, and needs no room."""
+        if not (self.cfg.gives_scores and own_replies(row)):
+            self.encoder.problem(row)
+
+    def encode(self, row: Row) -> None:
+        if "chosen" in row:
+            encode_pair(self.encoder, row)
+        elif "is_good" in row:  # kto.py's
+            self.encoder.finished(row, [row["completion"]])
+        elif not row.get("scores"):
+            self.encoder.problem(row)
+
+    def judge(self) -> Any:
+        """A function that scores new replies to the held-out prompts, if there is a reward."""
+        if not self.pools.rewards.parts:
+            return None
+        prompts = [group[0] for group in by_prompt(self.data.held_out) if not group[0].replies]
+        return functools.partial(self.pools.judge, prompts) if prompts else None
+
+    def answer(self, model: LM) -> list[Record]:
+        """For mode=sample: a pool of replies to each row of eval_data, or else a few to look at."""
+        cfg = self.cfg
+        is_a_glance = cfg.prompt or not cfg.eval_data
+        N = min(cfg.pool_size, A_FEW) if is_a_glance else cfg.pool_size
+        return [
+            reply for pool in self.pools.held_out(model, self.data.held_out, N) for reply in pool
+        ]
+
+    def training_pairs(self, model: LM, pick: Pick) -> Table:
+        pairs = self.with_replies("training", self.data.train, model, pick)
+        self.encoder.show(pairs)
+        return pairs
+
+    def held_out_pairs(self, model: LM, pick: Pick) -> Table:
+        return self.with_replies("held-out", Table.of(self.data.held_out, prompt_key), model, pick)
+
+    def with_replies(self, split: str, rows: Table, model: LM, pick: Pick) -> Table:
+        """The rows themselves if they have replies to learn from, and else pairs made for them."""
+        if not rows or rows[0].replies:
+            return rows
+        is_from_file = split == "training" and "responses" in rows[0]
+        made = self.kept_pairs(split) or self.new_pairs(split, rows, model, pick)
+        pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
+        self.data.count(f"{split} pairs", pairs, self.cfg.max_dropped if is_from_file else 1)
+        return pairs.usable()
+
+    def kept_pairs(self, split: str) -> list[Row]:
+        folder = self.folder
+        path = folder / PAIR_FILES[split]
+        is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
+        is_there = all(gather([path.exists()]))  # no rank may look while another writes it
+        if is_there and (self.cfg.mode == "train" or is_same_run):
+            return list(map(preference_row, read_rows(path)))
+        return []
+
+    def new_pairs(self, split: str, rows: Table, model: LM, pick: Pick) -> list[Row]:
+        cfg = self.cfg
+        say(f"making {split} pairs")
+        prompts, pools = self.pools.for_pairs(rows, model, split)
+        of_each = [pair_up(row, pool, pick) for row, pool in zip(prompts, pools, strict=True)]
+        pairs = [pair for own in of_each for pair in own]
+        if not pairs and split == "training":
+            raise UserError(
+                "no pairs, so no signal: every prompt's rewards were tied, "
+                "or all on one side of quality_gate"
+            )
+        alone = sum(len(pool) < 2 for pool in pools)
+        if split == "training" and alone > cfg.max_dropped * len(pools):
+            raise UserError(
+                f"{alone} of {len(pools)} prompts have only one reply, and so no pair. "
+                "Raise max_dropped, or label the replies for kto.py"
+            )
+        if lost := of_each.count([]):
+            warn(f"{lost} of {len(pools)} {split} prompts gave no pair")
+        if pairs and cfg.mode == "train" and rank() == 0:
+            disk.write_lines(self.folder / PAIR_FILES[split], pairs)
+        return pairs
