@@ -98,7 +98,7 @@ class Checks:
     def load(self, name: str, device: str, **keys: Any) -> LM:
         """With an adapter that has learned something, and the same one on every device."""
         cfg = grpo.Config(model=str(self.checkpoint(name)), lora_rank=4, lora_alpha=8, **keys)
-        model = loading.assemble(cfg, cfg.model, "", torch.device(device))
+        model = loading.load_model(cfg.model, torch.device(device), cfg, dtype=cfg.dtype)
         torch.manual_seed(0)
         for layer in lora.lora_layers(model).values():
             layer.lora_B.data.copy_(0.05 * torch.randn(layer.lora_B.shape))

@@ -125,11 +125,11 @@ def short_name(kernel: str) -> str:
 
 def main(workload: Workload, words: list[str]) -> None:
     class ProfiledRun(TimedRun):
-        def finish(self, results: Any) -> Any:
-            parts = [decoding(self.model, workload)] if workload.samples else []
-            parts.append(training(self.model, workload))
+        def finish(self, model: Any, more: Any = None) -> Any:
+            parts = [decoding(model, workload)] if workload.samples else []
+            parts.append(training(model, workload))
             (self.folder / "profile.md").write_text("\n".join(parts))
-            return results
+            return {}
 
     run_script(words, ProfiledRun)
 

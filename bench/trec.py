@@ -26,6 +26,7 @@ from plainloop import common
 from plainloop.models import loading
 from plainloop.models.decoder import LM
 from plainloop.plumbing.config import load_config
+from plainloop.plumbing.problems import ProblemJob
 
 SEEDS = (0, 1, 2)
 RATES = (1e-4, 3e-4, 1e-3)
@@ -98,17 +99,17 @@ def prompted(test: Path) -> list[list[str]]:
     """The rows of the methods that train nothing, and have nothing to tune."""
     keys = [f"data={TRAIN}", f"eval_data={test}", f"out_dir={FOLDER}/unused"]
     cfg = load_config(grpo.Config, ["grpo_trec", *keys])
-    setup = grpo.Setup(cfg)
-    encode = setup.tokenizer.encode
-    prompts = [list(row.prompt_ids) for row in setup.data.held_out]
-    golds = torch.tensor([encode(" " + row["answer"])[0] for row in setup.data.held_out])
+    job = ProblemJob(cfg, torch.device("cpu"))
+    data, _ = job.read_problems(None, with_gold=False)
+    encode = job.tokenizer.encode
+    prompts = [list(row.prompt_ids) for row in data.held_out]
+    golds = torch.tensor([encode(" " + row["answer"])[0] for row in data.held_out])
     labels = golds.unique()
 
     def share_right(guesses: Tensor) -> float:
         return (guesses == golds).float().mean().item()
 
-    cfg.lora_rank = 0
-    model = loading.load_model(cfg, None, torch.device("cpu"))
+    model = loading.load_model(cfg.model, job.device)
     logp = next_token_logp(model, prompts, start=[])
     # Take away each class's mean log-probability, so that the prompt favours none.
     calibrated = logp[:, labels] - logp[:, labels].mean(dim=0)
@@ -116,7 +117,7 @@ def prompted(test: Path) -> list[list[str]]:
     for seed in SEEDS:
         seen: Counter[str] = Counter()
         examples = ""
-        for row in random.Random(seed).sample(list(setup.data.train), 400):
+        for row in random.Random(seed).sample(list(data.train), 400):
             seen[row["answer"]] += 1
             if seen[row["answer"]] <= SHOTS_A_CLASS:
                 examples += f"{row['prompt']} {row['answer']}\n\n"

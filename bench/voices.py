@@ -14,8 +14,8 @@ import torch
 
 import flow_dpo
 from bench.experiments import FOLDER, folder_of
-from plainloop.inputs import audio_clips as clips
-from plainloop.models.audio import loading as audio
+from plainloop.models.audio.listening import Round
+from plainloop.plumbing.audio import AudioJob
 from plainloop.plumbing.config import load_config
 
 CPU = torch.device("cpu")
@@ -30,10 +30,11 @@ def speech(recordings: Path) -> dict[str, Any]:
         run = str(folder_of("speech, DPO", seed))
         words = [run, "mode=sample", f"task_args={{recordings: {recordings}}}"]
         cfg = load_config(flow_dpo.Config, words)
-        setup = clips.Clips(cfg)
-        task = setup.task
-        held_out = list(setup.data.table("eval"))
-        base = audio.starting_model(cfg, task, CPU)
+        job = AudioJob(cfg, CPU)
+        task = job.task
+        _, listener = job.read_prompts()
+        held_out = list(task.rows("eval"))[: cfg.eval_size]
+        base = job.starting_model()
         draw = random.Random(seed)
 
         pairs, speakers, mels = zip(*(task.draw_clip(draw, True) for _ in range(1200)), strict=True)
@@ -43,10 +44,9 @@ def speech(recordings: Path) -> dict[str, Any]:
         real_accuracy.append(sum(judged) / len(judged))
 
         # A clip's voice is that of the real clip that is nearest to it.
-        for name, model in (("Base", base), ("DPO", audio.load_model(cfg, task, CPU))):
-            sample = setup.plain_sampler(model, cfg.eval_euler_steps)
-            points, _ = setup.rollouts(model, sample, held_out, 10, 0, "")
-            latents = torch.cat(list(points.values()))
+        for name, model in (("Base", base), ("DPO", job.trained_model())):
+            clips, _ = flow_dpo.held_out_rollouts(cfg, model, listener, Round(held_out, 10))
+            latents = torch.stack(clips)
             nearest = torch.cdist(latents.flatten(1), real.flatten(1)).argmin(dim=1)
             voices[name].update(speakers[i] for i in nearest.tolist())
     return {"real": real_accuracy, "voices": voices}

@@ -13,6 +13,8 @@ import pytest
 import torch
 from forks import TORCHRUN, forked
 
+import flow_dpo
+import reinforce
 from plainloop import common
 from plainloop.inputs import file_formats
 from plainloop.inputs.calls import Session
@@ -21,8 +23,12 @@ from plainloop.models.audio import sampler as flow
 from plainloop.models.decoder import LM
 from plainloop.models.messages import UserError
 from plainloop.plumbing import plugins
+from plainloop.plumbing.audio import AudioJob
 from plainloop.plumbing.config import load_config
+from plainloop.plumbing.language import LanguageJob
 from plainloop.plumbing.launch import run_main
+from plainloop.plumbing.pairs import PairJob
+from plainloop.plumbing.problems import ProblemJob
 
 ROOT = Path(__file__).resolve().parents[1]
 REWARDED = ["grpo", "lm_dpo", "flow_dpo", "flow_grpo", "reinforce"]
@@ -77,6 +83,19 @@ def call(script, *argv):
 
 def run(script, out_dir, *overrides):
     return call(script, *arguments(script, out_dir, *overrides))
+
+
+def job_of(cfg):
+    """What a script's main would make of this config."""
+    kinds = {"grpo": ProblemJob, "lm_dpo": PairJob, "kto": PairJob, "reward_model": PairJob}
+    kinds |= {"flow_dpo": AudioJob, "flow_grpo": AudioJob, "reinforce": reinforce.ControllerJob}
+    return kinds.get(type(cfg).__module__, LanguageJob)(cfg, CPU)
+
+
+def above_the_line(script):
+    """The part of a script that can be pasted: all that comes before its command line."""
+    algorithm, _ = (ROOT / f"{script}.py").read_text().split("# " + "=" * 98)
+    return algorithm
 
 
 def refusal(function, *args):
@@ -218,9 +237,10 @@ def tool_session(functions, stop, tokenizer):
     return Session(SimpleNamespace(TOOLS=functions, TOOL_STOP=stop), tokenizer)
 
 
+@torch.no_grad()
 def euler(model, prompts, x, guidance, steps):
     model.compute_dtype = torch.float32
-    return flow.euler(
+    return flow_dpo.euler(
         flow.guided_velocity(model, prompts, guidance), x, flow.time_grid(model, steps)
     )
 

@@ -7,12 +7,11 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from helpers import arguments, call, logged, outcome, refusal, run, write_rows
+from helpers import arguments, call, job_of, logged, outcome, refusal, run, write_rows
 
 import plainloop
 import sft
 from plainloop.inputs import cache, sft_examples
-from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.plumbing import folder as folders
 
@@ -47,7 +46,7 @@ def test_a_changed_file_tokenizer_template_or_key_is_encoded_again(checkpoint, t
 
     def is_new(**keys):
         cfg = sft.Config(model=str(model), data=str(data), out_dir=f"{tmp_path}/run", **keys)
-        row = sft_examples.load_examples(Encoder(cfg)).train[0]
+        row = sft_examples.load_examples(job_of(cfg).encoder).train[0]
         seen.append([row.prompt_ids, row.replies])
         return seen.count(seen[-1]) == 1
 

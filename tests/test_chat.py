@@ -8,14 +8,12 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from helpers import VARIED, prompt_ids, refusal, trl_templates, with_template, write_rows
+from helpers import VARIED, job_of, prompt_ids, refusal, trl_templates, with_template, write_rows
 
 import grpo
 import lm_dpo
 import sft
 from plainloop.inputs import conversations
-from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import sampler
 from plainloop.models.tokenizer import HFTokenizer
@@ -66,14 +64,18 @@ def prepared(tmp_path, request):
 
 
 def set_up(script, cfg):
+    job = job_of(cfg)
+    encoder = job.encoder
     if script is sft:
-        encoder = Encoder(cfg)
-        data = load_examples(encoder)
+        job.data = load_examples(encoder)
+    elif script is lm_dpo:
+        job.read_preferences()
+        job.training_pairs(None, lm_dpo.best_against_worst)
+    elif script is grpo:
+        grpo.read_setup(cfg, job)
     else:
-        setup = (Preferences if script is lm_dpo else script.Setup)(cfg)
-        encoder, data = setup.encoder, setup.data
-        if script is lm_dpo:
-            setup.pairs("training", None)
+        job.read_setup()
+    data = job.data
     return SimpleNamespace(
         train=data.train, held_out=data.held_out, encoder=encoder, tokenizer=encoder.tokenizer
     )

@@ -470,7 +470,7 @@ def test_only_a_long_run_compiles_but_a_short_one_has_graphs(
     words, compiles, records, compiler, tmp_path, monkeypatch
 ):
     run("grpo", tmp_path / "warm start", "steps=1")
-    monkeypatch.setattr("plainloop.plumbing.run.STEPS_WORTH_COMPILING", 2)
+    monkeypatch.setattr("plainloop.plumbing.language.STEPS_WORTH_COMPILING", 2)
     compiler(lambda function: function)
     with as_on_a_gpu() as recorder:
         run("grpo", tmp_path / "run", "eval_every=0", *words.split())

@@ -14,6 +14,7 @@ from test_rewards import reward_key
 import grpo
 import plainloop
 import sft
+from plainloop import common
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.health import Health
 
@@ -92,7 +93,13 @@ def test_a_run_from_before_the_job_defaults_keeps_its_values(checkpoint, tmp_pat
 @pytest.mark.usefixtures("few_rows")
 def test_best_holds_the_best_evaluations_weights(script, tmp_path, monkeypatch):
     scores = {0: 1.0, 2: 3.0, 4: 2.0}
-    monkeypatch.setattr(Health, "score", lambda self, _: scores[self.state["step"]])
+    log = common.Run.log_evaluation
+
+    def with_scripted_score(self, step, *args):
+        monkeypatch.setattr(common, "score_of", lambda *_: scores[step])
+        return log(self, step, *args)
+
+    monkeypatch.setattr(common.Run, "log_evaluation", with_scripted_score)
     run(script, tmp_path / "two steps", "steps=2")
     folder = run(script, tmp_path / "run").folder
     assert report(folder)["best_step"] == 2
@@ -155,7 +162,7 @@ TIED = {"tied_groups": 1}
     ],
 )
 def test_each_trouble_is_named_once_by_its_own_cause(later, named, capsys):
-    health = Health(grpo.Config(), {"updates": 1}, ["reward"])
+    health = Health({"updates": 1}, ["reward"], 1e-5, ROOT, grpo.Config())
     for step, metrics in enumerate([FINE, FINE, FINE | later, FINE | later], start=1):
         health.watch_step(step, metrics | {"grad_norm": 1}, [{"reward": 0}, {"reward": 1}])
     [warning] = capsys.readouterr().err.splitlines()

@@ -102,8 +102,7 @@ def test_a_teacher_that_was_published_in_16_bits_stays_so_and_grades_alike(check
 
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "teacher")
     AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
-    with loading.another_model(loading.LMConfig(), str(folder), "teacher") as its_config:
-        teacher = loading.load_named(its_config, None, torch.device("cpu"))
+    teacher = loading.load_model(str(folder), torch.device("cpu"), only_scores=True)
     assert {weight.dtype for weight in teacher.model.layers.parameters()} == {torch.bfloat16}
     ids = torch.arange(20, 32)[None]
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits[0]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import CPU, call, lines, logged, refusal, run, with_template, write_rows
+from helpers import CPU, call, job_of, lines, logged, refusal, run, with_template, write_rows
 from test_rewards import write
 
 import grpo
@@ -57,7 +57,7 @@ def play(smol, tmp_path, monkeypatch):
         words += [f"environment={tmp_path}/counter.py:Counter", "eval_every=0", "max_new_tokens=64"]
         words += [f"rewards={{{tmp_path}/counter.py:count: 0}}", f"out_dir={tmp_path}/run"]
         cfg = load_config(grpo.Config, ["grpo_hf", *words, *overrides])
-        setup = grpo.Setup(cfg)
+        setup = grpo.read_setup(cfg, job_of(cfg))
         turns = [list(script) for script in scripts]
 
         def scripted(prompts, rngs, cap):
@@ -165,8 +165,8 @@ def test_batching_changes_no_episode_and_an_observation_is_read_in_one_pass(tmp_
     passes = []
     load = loading.load_model
 
-    def counting(*args):
-        model = load(*args)
+    def counting(*args, **options):
+        model = load(*args, **options)
         model.register_forward_hook(lambda *_: passes.append(1))
         return model
 

@@ -1,17 +1,16 @@
 """A tiny random checkpoint of each model family, against transformers and peft."""
 
 import json
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from families import FAMILIES, OTHERS, build
 from helpers import (
-    CPU,
     VARIED,
     assert_same_gradient,
     call,
+    job_of,
     logged,
     logits_of,
     randomise,
@@ -32,6 +31,7 @@ from plainloop.models import (
 )
 from plainloop.models.saving import network
 from plainloop.models.tokenizer import HFTokenizer
+from plainloop.plumbing.language import LMConfig
 from plainloop.plumbing.launch import run_main
 
 pytestmark = pytest.mark.slow
@@ -94,7 +94,7 @@ def test_a_family_matches_transformers_and_its_results_load(name, checkpoint, tm
 
     cfg = train("grpo", folder, tmp_path / "run", "lora_rank=2")
     cfg = call("grpo", cfg.folder, "mode=export")
-    trained = loading.load_model(replace(cfg, mode="eval"), None, CPU)
+    trained = job_of(cfg).trained_model()
     logits = logits_of(trained, IDS)
     assert (logits - theirs(IDS).logits[0]).abs().max() > 1e-3
     exported = under_its_own_class(cfg.folder / "export")
@@ -190,7 +190,7 @@ def test_a_prompt_is_read_once_in_training_and_in_sampling(name, checkpoint, tmp
 
 def test_longrope_is_held_to_its_original_context(checkpoint, tmp_path):
     folder = build("phi3 longrope", checkpoint, tmp_path)
-    assert loading.load_tokenizer(loading.LMConfig(model=str(folder)), None).context == 256
+    assert loading.load_tokenizer(str(folder)).context == 256
     assert "LongRoPE" in refusal(load(folder).logprobs, [[5] * 250], [[6] * 10])
 
 
@@ -241,11 +241,10 @@ def test_our_decoders_weights_leave_the_host_one_at_a_time(checkpoint, monkeypat
             placed.append(placeholder.is_meta and not tensor.is_meta)
 
     monkeypatch.setattr(loading, "weights_for", watched)
-    cfg = loading.LMConfig(model=str(checkpoint("qwen3")))
-    loading.assemble(cfg, cfg.model, "", torch.device("meta"))  # which stands in for a GPU
+    loading.load_model(str(checkpoint("qwen3")), torch.device("meta"))  # which stands in for a GPU
     assert placed and all(placed)
 
 
 def test_no_run_uses_cudnns_attention():
-    inside = run_main(lambda _: torch.backends.cuda.cudnn_sdp_enabled(), loading.LMConfig())
+    inside = run_main(lambda _: torch.backends.cuda.cudnn_sdp_enabled(), LMConfig())
     assert not inside and torch.backends.cuda.cudnn_sdp_enabled()

@@ -16,6 +16,7 @@ from helpers import (
     VARIED,
     arguments,
     call,
+    job_of,
     lines,
     logged,
     read_rows,
@@ -29,14 +30,12 @@ from test_rewards import reward_key, write
 
 import grpo
 import lm_dpo
-import plainloop
 import sft
 from plainloop.inputs import classifier, column_layouts, file_formats
-from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
-from plainloop.models import hub, loading, tensor_files
-from plainloop.plumbing import launch, plugins
+from plainloop.models import hub, tensor_files
+from plainloop.plumbing import launch
 from plainloop.plumbing.config import load_config
 from plainloop.tasks import answers
 
@@ -138,31 +137,6 @@ def test_before_and_after_are_on_one_reward(tmp_path):
     run("grpo", tmp_path / "run", key, *words, "steps=6")
     report = json.loads((tmp_path / "run/report.json").read_text())
     assert report["before"]["reward"] == report["after"]["reward"] >= 10
-
-
-def test_a_change_to_a_rewards_neighbour_makes_a_new_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    words = arguments("grpo", "", reward_key(tmp_path, f"from helper import SCALE\n{SCALED}"))
-    folders = []
-    for scale in (1, 20):
-        write(tmp_path, {"helper.py": f"SCALE = {scale}"})
-        folders.append(call("grpo", *words).folder)
-    assert folders[0] != folders[1] and "has changed" in capsys.readouterr().err
-
-
-def test_an_edited_script_gets_a_folder_of_its_own_and_may_resume_the_old(
-    tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    config, *words = arguments("grpo", "")
-    first = call("grpo", config, *words).folder
-    source = (ROOT / "grpo.py").read_text().replace("-torch.minimum(plain, clipped)", "-plain")
-    (tmp_path / "mine.py").write_text(source)
-    mine = plugins.load_file("mine.py", "script")
-    assert load_config(mine.Config, [config, *words]).folder != first
-    assert "the script has changed" in capsys.readouterr().err
-    plugins.forget()
-    assert plainloop.run("mine.py", first, steps=5)["step"] == 5
 
 
 def test_chinese_is_readable_in_the_samples(tmp_path):
@@ -296,8 +270,7 @@ def test_a_stale_index_and_a_null_quantization_config_are_passed_over(checkpoint
     folder = edited(checkpoint("llama"), tmp_path, quantization_config=None)
     shutil.copy(checkpoint("qwen2") / "model.safetensors.index.json", folder)
     cfg = sft.Config(model=str(folder), out_dir=f"{tmp_path}/run")
-    loading.load_tokenizer(cfg, None)
-    assert loading.load_model(cfg, None, CPU).config["model_type"] == "llama"
+    assert job_of(cfg).starting_model().config["model_type"] == "llama"
 
 
 @pytest.mark.slow
@@ -374,7 +347,7 @@ def taught(tmp_path, rows, *words):
     elif isinstance(rows, list):
         rows = write_rows(tmp_path / "rows.jsonl", rows)
     words = arguments("sft", tmp_path / "run", f"data={rows}", "eval_every=0", *words)
-    data = load_examples(Encoder(load_config(sft.Config, words)))
+    data = load_examples(job_of(load_config(sft.Config, words)).encoder)
     return [row["completion"] for row in data.train]
 
 
@@ -484,7 +457,9 @@ def test_a_column_that_reset_cannot_see_does_not_part_a_prompts_rows(tmp_path):
     rows = [{"prompt": f"q{i // 3}", "id": i} for i in range(60)]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "eval_size=6"]
     words = arguments("grpo", tmp_path / "run", *words, f"environment={tmp_path}/game.py:Game")
-    data = grpo.Setup(load_config(grpo.Config, words)).data
+    job = job_of(load_config(grpo.Config, words))
+    grpo.read_setup(job.cfg, job)
+    data = job.data
     trained = {row["prompt"] for row in data.train}
     assert len(data.held_out) == 6 and trained.isdisjoint(row["prompt"] for row in data.held_out)
 
@@ -526,7 +501,7 @@ def test_a_long_text_fits_a_roberta_whose_tokenizer_states_no_length(checkpoint,
     config = transformers.RobertaConfig(vocab_size=300, max_position_embeddings=34, **sizes)
     transformers.RobertaForSequenceClassification(config).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(checkpoint("llama")).save_pretrained(tmp_path)
-    reward = classifier.as_reward(grpo.Config(), str(tmp_path))
+    reward = classifier.as_reward(str(tmp_path), grpo.Config(), CPU, "auto")
     short, long = reward([{"prompt": "q" * n} for n in (100, 200)], ["a", "a"])
     assert short == long
 

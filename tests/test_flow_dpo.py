@@ -1,16 +1,15 @@
 import itertools
 import math
-from dataclasses import replace
 
 import pytest
 import soundfile
 import torch
 from helpers import (
-    CPU,
     ROOT,
     call,
     euler,
     idle_run,
+    job_of,
     lines,
     logged,
     outcome,
@@ -23,8 +22,6 @@ from safetensors.torch import load_file, save_file
 import flow_dpo
 from plainloop import common
 from plainloop.models import lora
-from plainloop.models.audio import loading as audio
-from plainloop.models.audio import sampler as flow
 from plainloop.models.audio.average import Average
 from plainloop.models.audio.sounds import SILENCE, Codec, TinyFlow
 from plainloop.plumbing.plugins import load_task
@@ -91,7 +88,7 @@ def test_the_reward_hears_what_the_codec_was_told(rate):
 
 def test_rollout_evaluation_and_sample_decode_a_latent_alike(tmp_path, monkeypatch):
     latent = torch.randn(1, *TinyFlow.latent_shape) * 0.5
-    monkeypatch.setattr(flow, "euler", lambda velocity, x, times: latent.expand_as(x))
+    monkeypatch.setattr(flow_dpo, "euler", lambda velocity, x, times: latent.expand_as(x))
     idle_run("flow_dpo", tmp_path, "steps=1")
     call("flow_dpo", tmp_path / "config.yaml", "mode=sample", "prompt=a beep")
     codec = Codec(16000)
@@ -138,7 +135,7 @@ def test_evaluating_the_average_leaves_the_weights_alone(tmp_path):
 def test_the_average_by_hand():
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
-    average = Average(model, flow_dpo.Config(ema_every=8))
+    average = Average(model, every=8)
     torch.nn.init.ones_(model.weight)
     for step in range(1, 9):
         average.update(step)
@@ -236,7 +233,7 @@ def test_a_diffusers_model_trains_through_the_plug_in(tmp_path):
     assert logged(tmp_path / "run", "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert sum(margins[-10:]) / 10 > max(sum(margins[:10]) / 10, 0) + 0.05
 
-    ours = audio.load_model(replace(cfg, mode="eval"), None, CPU)
+    ours = job_of(cfg).trained_model()
     inputs = torch.randn(1, 20, 8), torch.tensor([0.3]), ours.encode_text(["a beep"])
     torch.testing.assert_close(
         PeftModel.from_pretrained(base, cfg.folder / "final").velocity(*inputs),

@@ -7,10 +7,11 @@ import torch
 from helpers import arguments, assert_same_gradient, gradients, logged, outcome, randomise, run
 from torch.distributions import Normal, kl_divergence
 
+import flow_dpo
 import flow_grpo
 from flow_grpo import Step, schedule
 from plainloop import common
-from plainloop.inputs import audio_clips as clips
+from plainloop.inputs.rewards import Rewards
 from plainloop.models.audio import sampler as flow
 from plainloop.models.audio.sounds import TinyFlow
 
@@ -54,7 +55,7 @@ def test_with_no_noise_the_sampler_is_eulers_method():
     times = flow.time_grid(model, 5)
     rngs = [common.rng(0, "test", i) for i in range(2)]
     points = flow_grpo.sample_paths(model, velocity, schedule(times, 0.0, 5), rngs)
-    assert torch.equal(points[-1], flow.euler(velocity, points[0], times))
+    assert torch.equal(points[-1], flow_dpo.euler(velocity, points[0], times))
 
 
 def test_noisy_steps_reach_the_distribution_that_plain_steps_do():
@@ -95,7 +96,7 @@ def test_overlapped_rewards_run_beside_the_sampler_to_the_same_result(
     script, tmp_path, monkeypatch
 ):
     run(script, tmp_path / "plain", "sample_batch=2")
-    score, draw = clips.Rewards.score, flow.draw_noise
+    score, draw = Rewards.score, flow.draw_noise
     next_batch_began = threading.Event()
 
     def score_once_the_next_has_begun(self, rows, step, groups, *args, **shared):
@@ -109,7 +110,7 @@ def test_overlapped_rewards_run_beside_the_sampler_to_the_same_result(
         return draw(model, generators)
 
     threads = threading.active_count()
-    monkeypatch.setattr(clips.Rewards, "score", score_once_the_next_has_begun)
+    monkeypatch.setattr(Rewards, "score", score_once_the_next_has_begun)
     monkeypatch.setattr(flow, "draw_noise", note_a_batch)
     run(script, tmp_path / "overlapped", "sample_batch=2", "overlap_rewards=true")
     assert outcome(tmp_path / "overlapped") == outcome(tmp_path / "plain")

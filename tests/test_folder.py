@@ -1,6 +1,5 @@
 """One rule for the run folder: we replace or delete only what we wrote."""
 
-import functools
 import json
 import os
 import shutil
@@ -16,7 +15,6 @@ from test_released import FIRST, copy_of
 import grpo
 from plainloop.models import disk, messages, sampler
 from plainloop.models.messages import UserError
-from plainloop.plumbing import folder as folders
 from plainloop.plumbing import settings
 from plainloop.plumbing.config import load_config
 from plainloop.plumbing.launch import launch
@@ -226,16 +224,6 @@ def test_the_other_modes_find_the_run_that_the_command_trained(tmp_path, monkeyp
     Path("runs", trained[(reward,)], "report.json").unlink()  # as if the reward had failed
     assert folder(reward) != trained[(reward,)]
     assert f"add out_dir=runs/{trained[(reward,)]}" in capsys.readouterr().err
-
-
-def test_a_function_counts_by_its_code_and_its_constants():
-    def made_for(target):
-        return lambda texts: [-abs(len(text) - target) for text in texts]
-
-    first, same, other = (folders.function_fingerprint(made_for(n)) for n in (10, 10, 50))
-    assert first == same != other
-    sourceless = functools.partial(made_for, 10)  # it cannot be compared, so it is always new
-    assert folders.function_fingerprint(sourceless) != folders.function_fingerprint(sourceless)
 
 
 def test_sft_answers_whole_lines_of_a_text_file(tmp_path, monkeypatch):

@@ -5,10 +5,9 @@ import random
 import re
 
 import pytest
-from helpers import trl_templates, write_rows
+from helpers import job_of, trl_templates, write_rows
 
 import sft
-from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.sft_examples import load_examples
 from plainloop.models.messages import UserError
 
@@ -71,7 +70,7 @@ def test_every_format_teaches_just_the_assistants_text_under_every_template(chec
         config |= {"vocab_size": len(theirs), "max_position_embeddings": 9999}
         (folder / "config.json").write_text(json.dumps(config))
         cfg = sft.Config(model=str(folder), eval_every=0, max_length=None, out_dir=f"{folder}/run")
-        encoder = Encoder(cfg)
+        encoder = job_of(cfg).encoder
 
         def encoded(rows, name):
             cfg.data = str(saved(rows, folder / name))

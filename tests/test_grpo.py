@@ -131,11 +131,9 @@ def test_later_updates_on_a_rollout_are_clipped(tmp_path):
         logged(tmp_path / "one", "clip_fraction") == [0, 0]
         and min(logged(tmp_path / "four", "clip_fraction")) > 0.05
     )
-    assert [grpo.exploration(grpo.Config(explore=True), step) for step in range(3)] == [
-        (1, 0),
-        (1.1, 0),
-        (1, 0.03),
-    ]
+    cfg = grpo.Config(explore=True)
+    rounds = [grpo.evaluation_round(cfg), grpo.training_round(cfg, 1), grpo.training_round(cfg, 2)]
+    assert [(one.temperature, one.noise) for one in rounds] == [(1, 0), (1.1, 0), (1, 0.03)]
 
 
 def test_gold_trains_but_never_enters_a_reported_reward(tmp_path):

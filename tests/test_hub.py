@@ -3,16 +3,15 @@
 import json
 import shutil
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 from conftest import ARCHITECTURES
 from helpers import (
-    CPU,
     VARIED,
     assert_same_gradient,
     call,
+    job_of,
     logged,
     logits_of,
     prompt_ids,
@@ -55,8 +54,7 @@ SMALL += ["device=cpu"]
 
 def load(folder, **keys):
     cfg = grpo.Config(model=str(folder), **keys)
-    loading.load_tokenizer(cfg, None)
-    return loading.load_model(cfg, None, CPU)
+    return job_of(cfg).starting_model()
 
 
 def theirs(folder):
@@ -209,7 +207,7 @@ def test_peft_loads_final_and_transformers_loads_export(name, rank, checkpoint, 
         f"lora_rank={rank}",
         "lora_alpha=10",
     ]
-    ours = loading.load_model(replace(call("grpo", *words), mode="eval"), None, CPU)
+    ours = job_of(call("grpo", *words)).trained_model()
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert (logits_of(ours, IDS) - theirs(checkpoint(name))(IDS).logits[0]).abs().max() > 0.01
     final = (
@@ -275,7 +273,7 @@ def test_under_bfloat16_small_steps_still_land(name, rank, checkpoint, tmp_path)
     ]
     cfg = call("grpo", *words, "dtype=bf16", f"out_dir={tmp_path}")
     start, saved = (
-        loading.load_model(cfg, None, CPU),
+        job_of(cfg).starting_model(),
         load_file(cfg.run_folder.checkpoints().popitem()[1]),
     )
     assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
@@ -316,13 +314,16 @@ def test_gold_rows_of_the_users_work_with_a_hub_model(checkpoint, tmp_path, monk
         "device=cpu",
         f"out_dir={tmp_path}/run",
     )
-    setup = grpo.Setup(cfg)
+    setup = grpo.read_setup(cfg, job_of(cfg))
     assert (
-        setup.tokenizer.decode(setup.data.train[0].replies[0], keep_special=True)
+        setup.tokenizer.decode(setup.problems[0].replies[0], keep_special=True)
         == gold.removeprefix("<think>\n") + "<|end|>"
     )
-    model = loading.load_model(cfg, None, CPU)
-    assert grpo.rollouts(cfg, setup, model, {0: setup.data.train[0]}, 1)[1][0]["accuracy"] == 1
+    model = job_of(cfg).starting_model()
+    _, [record] = grpo.rollouts(
+        cfg, model, setup, {0: setup.problems[0]}, grpo.training_round(cfg, 1)
+    )
+    assert record["accuracy"] == 1
     assert (
         logged(tmp_path / "run", "accuracy") == [0] and logged(tmp_path / "run", "grad_norm")[0] > 0
     )

@@ -174,8 +174,8 @@ def test_a_bad_config_is_refused_by_name(text, message, tmp_path):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_mistakes_are_refused_before_any_model_loads(script, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "starting_model", None)
-    monkeypatch.setattr(audio, "load_model", None)
+    monkeypatch.setattr(loading, "load_model", None)
+    monkeypatch.setattr(audio, "prepare", None)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "answer": "b"}\n{"body": "b"}\n')
     assert "rows.jsonl, line 2: no prompt" in refusal(
         run, script, tmp_path / "run", f"data={tmp_path}/rows.jsonl"

@@ -5,12 +5,12 @@ import pytest
 import torch
 from conftest import downloaded
 from helpers import (
-    CPU,
     ROOT,
     arguments,
     assert_same_gradient,
     call,
     gradients,
+    job_of,
     lines,
     logged,
     outcome,
@@ -20,16 +20,14 @@ from helpers import (
 )
 
 import lm_dpo
-from lm_dpo import Config, pick_pairs
-from plainloop.inputs import batching, preferences
+from lm_dpo import Config
+from plainloop import common
 from plainloop.inputs.dpo_pairs import preference_row
-from plainloop.inputs.preferences import Preferences
 from plainloop.inputs.row import Row
-from plainloop.models import loading
 from plainloop.models.messages import UserError
 from plainloop.models.tokenizer import CharTokenizer
+from plainloop.plumbing import pairs as pairs_job
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.plugins import load_task
 from plainloop.tasks import sentiment
 
 PAIRS = [
@@ -86,13 +84,12 @@ def test_a_bad_weight_is_refused_by_line(bad, tmp_path):
 
 
 def test_the_reference_is_not_asked_again_in_later_epochs(tmp_path, monkeypatch):
-    asked, logprobs = [], batching.reply_logprobs
-    for module in (lm_dpo, batching):
-        monkeypatch.setattr(
-            module,
-            "reply_logprobs",
-            lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p),
-        )
+    asked, logprobs = [], common.reply_logprobs
+    monkeypatch.setattr(
+        common,
+        "reply_logprobs",
+        lambda m, p: asked.append((logprobs(m, p).requires_grad, len(p))) or logprobs(m, p),
+    )
     data = write_rows(tmp_path / "rows.jsonl", PAIRS)
     run(
         "lm_dpo",
@@ -108,6 +105,9 @@ def test_the_reference_is_not_asked_again_in_later_epochs(tmp_path, monkeypatch)
 
 
 def test_pairing():
+    def pick_pairs(cfg, texts, rewards):
+        return lm_dpo.pick_pairs(cfg, lm_dpo.word_vectors, texts, rewards)
+
     texts, rewards = (
         ["a b", "a b", "a c", "x y", "z z", "z", "q"],
         [0.9, 1.0, 0.8, 0.7, 0.1, 0.0, 0.2],
@@ -150,14 +150,14 @@ def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
             raise UserError("stopped")
 
         with monkeypatch.context() as patch:
-            patch.setattr(lm_dpo, "weights_of", stop)
+            patch.setattr(lm_dpo, "weighted_examples", stop)
             assert refusal(run, "lm_dpo", folder, prompts) == "stopped"
 
     run("lm_dpo", tmp_path / "whole", prompts)
     stop_before_the_first_step(tmp_path / "same")
     stop_before_the_first_step(tmp_path / "other")
     made = []
-    monkeypatch.setattr(preferences, "say", lambda text: made.append(text.split()[1]))
+    monkeypatch.setattr(pairs_job, "say", lambda text: made.append(text.split()[1]))
     run("lm_dpo", tmp_path / "same", prompts)
     assert outcome(tmp_path / "same") == outcome(tmp_path / "whole")
     call("lm_dpo", tmp_path / "same", "mode=eval")
@@ -184,9 +184,7 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
 
     # Greedy replies of one token: their KL can be read off the two models' next-token logits.
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
-    models = [
-        load(cfg, load_task(cfg.task), CPU) for load in (loading.load_model, loading.starting_model)
-    ]
+    models = [job_of(cfg).trained_model(), job_of(cfg).starting_model()]
     samples = lines(folder / "eval_samples.jsonl")
     assert len(samples) == 2
     for sample in samples:
@@ -220,15 +218,15 @@ def test_the_sentiment_judge_likes_a_happy_review():
 
 
 def test_distance_by_ngrams_or_the_users_embedding(tmp_path):
-    assert lm_dpo.deviations(Config(), ["a b c", "c b a"]).tolist() == [0, 0]
-    assert lm_dpo.deviations(Config(ngram=2), ["a b c", "a b d"]).tolist() == pytest.approx(
-        [0.5, 0.5]
-    )
+    assert lm_dpo.deviations(lm_dpo.word_vectors, ["a b c", "c b a"]).tolist() == [0, 0]
+    assert lm_dpo.deviations(
+        lm_dpo.embedder("words", 2), ["a b c", "a b d"]
+    ).tolist() == pytest.approx([0.5, 0.5])
     (tmp_path / "e.py").write_text(
         "def embed(texts): return [[len(t) == 1, len(t) > 1] for t in texts]"
     )
     assert lm_dpo.deviations(
-        Config(distance=f"{tmp_path}/e.py:embed"), ["a", "b", "cc"]
+        lm_dpo.embedder(f"{tmp_path}/e.py:embed", 1), ["a", "b", "cc"]
     ).tolist() == [0.5, 0.5, 1]
 
 
@@ -319,7 +317,7 @@ def test_drops_and_cuts_are_counted_and_kept_pairs_have_tokens_on_both_sides(tmp
     rows = [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in texts]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "max_length=8", "max_dropped=0.9"]
     cfg = load_config(Config, arguments("lm_dpo", tmp_path / "run", *words, "eval_every=0"))
-    assert [(p.prompt_ids, *p.replies) for p in Preferences(cfg).data.train] == [
+    assert [(p.prompt_ids, *p.replies) for p in job_of(cfg).read_preferences().train] == [
         ([112], [97, 256], [98, 256]),
         ([112], [97] * 7, [98, 256]),
     ]

@@ -231,7 +231,11 @@ def test_every_family_survives_running_out(name, checkpoint, tmp_path, monkeypat
 
     def a_step():
         drawn = draw(model)
-        [batch] = grpo.make_minibatches(cfg, model, dict(enumerate(drawn)), records, torch.ones(8))
+        every = torch.ones(8, dtype=torch.bool)
+        completions = dict(enumerate(drawn))
+        [batch] = grpo.make_minibatches(
+            cfg, model, completions, records, every.float(), every, every
+        )
         model.zero_grad()
         grpo.accumulate_gradient(cfg, model, batch, 1.0)
         return drawn, {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
@@ -320,8 +324,8 @@ def test_when_nothing_fits_the_last_step_is_saved_and_the_option_named(
         assert not any(reference() is not None for reference in held), "there is no room to save"
         write_checkpoint(*args)
 
-    write_checkpoint = checkpoints.write_checkpoint
-    monkeypatch.setattr(checkpoints, "write_checkpoint", save)
+    write_checkpoint = checkpoints.write_or_send
+    monkeypatch.setattr(checkpoints, "write_or_send", save)
     monkeypatch.setattr(owner, name, from_step_3)
     monkeypatch.setattr(sys, "argv", ["grpo.py", *words])
     with pytest.raises(SystemExit, match="^error: out of memory") as caught:

@@ -15,7 +15,7 @@ from plainloop import common
 from plainloop.models import logprobs, lora, memory, rows, sampler, soap
 from plainloop.models.tiny import build
 from plainloop.models.tokenizer import CharTokenizer
-from plainloop.plumbing.config import RunConfig
+from plainloop.plumbing.keys import RunConfig
 
 TOKENIZER = CharTokenizer(["<calc>", "<stop>"])
 PROMPTS = [[5, 6, 7, 8, 9], [0], [5, 6, 7, 8, 9], [3, 0, 4]]

@@ -1,15 +1,13 @@
 """Tiny random pipelines of diffusers, with the pipelines themselves as the oracle."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CPU, ROOT, call, euler, logged, refusal, run, write_rows
+from helpers import ROOT, call, euler, job_of, logged, refusal, run, write_rows
 
 import flow_dpo
 from plainloop.models import lora
-from plainloop.models.audio import loading as audio
 from plainloop.plumbing.config import load_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", ["longcat", "stable_audio"])]
@@ -105,7 +103,7 @@ def assert_same_samples(cfg, model, pipe, kind):
 @pytest.mark.parametrize("guidance", [1.0, 4.0])
 def test_our_latents_are_the_pipelines(kind, folder, guidance):
     cfg = flow_dpo.Config(model=str(folder), clip_seconds=SECONDS[kind], guidance=guidance)
-    assert_same_samples(cfg, audio.load_model(cfg, None, CPU), load(folder), kind)
+    assert_same_samples(cfg, job_of(cfg).starting_model(), load(folder), kind)
 
 
 def training_words(kind, folder):
@@ -128,7 +126,7 @@ def test_it_trains_and_the_pipeline_with_our_adapter_makes_our_samples(
         assert logged(cfg.folder, "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert min(logged(cfg.folder, "grad_norm")) > 0
 
-    model = audio.load_model(replace(cfg, mode="eval"), None, CPU)
+    model = job_of(cfg).trained_model()
     pipe = load(folder)
     adapted = PeftModel.from_pretrained(pipe.transformer, cfg.folder / "final")
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
@@ -145,7 +143,7 @@ def test_it_trains_and_the_pipeline_with_our_adapter_makes_our_samples(
 def test_frozen_parts_are_bfloat16_and_shared_with_the_reference(kind, folder, tmp_path):
     words = [*training_words(kind, folder), "lora_rank=0", "dtype=bfloat16", "steps=1"]
     cfg = run("flow_dpo", tmp_path / "run", *words)
-    model = audio.load_model(cfg, None, CPU)
+    model = job_of(cfg).starting_model()
     reference = lora.frozen_copy(model)
     assert {p.dtype for p in model.transformer.parameters()} == {torch.float32}
     assert torch.bfloat16 in {p.dtype for p in model.frozen.parameters()}

@@ -1,17 +1,16 @@
 """QLoRA against peft, on the same quantised model."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 from families import build
 from helpers import (
-    CPU,
     VARIED,
     assert_same_gradient,
     call,
     gradients,
+    job_of,
     logged,
     logits_of,
     outcome,
@@ -24,7 +23,6 @@ from test_hub import load
 from test_models import tokens
 from test_sft import DIALOGUES, tokens_by_hand
 
-from plainloop.models import loading
 from plainloop.models.lora import lora_layers
 
 pytestmark = pytest.mark.slow
@@ -166,7 +164,7 @@ def test_an_export_has_the_trained_model_and_the_tower_as_it_came(name, checkpoi
     assert tower and all(torch.equal(before[key], after[key]) for key in tower)
     assert before.keys() == after.keys()
 
-    trained = loading.load_model(replace(cfg, mode="eval"), None, CPU)
+    trained = job_of(cfg).trained_model()
     exported = under_its_own_class(cfg.folder / "export")
     torch.testing.assert_close(exported(IDS).logits[0], logits_of(trained, IDS), atol=1e-4, rtol=0)
 

@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 from helpers import (
-    CPU,
     arguments,
     assert_same_gradient,
     call,
+    job_of,
     lines,
     logged,
     outcome,
@@ -18,15 +18,15 @@ from helpers import (
 from safetensors.torch import load_file
 
 import reinforce
-from plainloop.models import loading
+from plainloop.models import loading, sampler
 from plainloop.plumbing.config import load_config
 from reinforce import ANSWER, NO_EDGE, SUMMARIZE, Graph
 
 
 def parts(tmp_path, *words):
     cfg = load_config(reinforce.Config, arguments("reinforce", tmp_path, *words))
-    setup = reinforce.Setup(cfg)
-    model = loading.load_model(cfg, setup.encoder.task, CPU)
+    setup = job_of(cfg).read_setup()
+    model = job_of(cfg).starting_model()
     return cfg, setup, model, reinforce.Controller(cfg.width, cfg.controller_width)
 
 
@@ -55,7 +55,7 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
     decisions = reinforce.Decisions(
         cfg, setup.tokenizer, model, controller, graphs, [Forced(path) for path in paths]
     )
-    reinforce.reason(cfg, setup.tokenizer, model, graphs, decisions)
+    reinforce.reason(cfg, setup, model, graphs, decisions)
     logp, rewards = decisions.logp, torch.tensor([(-1.0) ** (sum(path) % 3) for path in paths])
     p = logp.exp().detach()
     assert p.sum().item() == pytest.approx(1, abs=1e-5)
@@ -78,12 +78,12 @@ def test_the_estimators_mean_is_the_exact_gradient(tmp_path):
 
 
 def test_the_lms_weights_never_change_and_it_writes_every_node(tmp_path, monkeypatch):
-    loaded, written, load, generate = [], set(), loading.starting_model, reinforce.generate
+    loaded, written, load, generate = [], set(), loading.load_model, sampler.generate
     monkeypatch.setattr(
-        loading, "starting_model", lambda *args: loaded.append(load(*args)) or loaded[-1]
+        loading, "load_model", lambda *args, **k: loaded.append(load(*args, **k)) or loaded[-1]
     )
     monkeypatch.setattr(
-        reinforce, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
+        sampler, "generate", lambda *a, **k: [written.add(c.text) or c for c in generate(*a, **k)]
     )
     run("reinforce", tmp_path, "weight_decay=0.1", "show_every=1")
     torch.testing.assert_close(
@@ -104,7 +104,7 @@ def test_graphs_keep_to_their_edges_and_budget(tmp_path):
     graphs = [Graph(i, ["4*7+g"]) for i in range(3)]
     reinforce.reason(
         cfg,
-        setup.tokenizer,
+        setup,
         model,
         graphs,
         reinforce.chain_policy(lambda graph: chains[graph.index]),
@@ -129,11 +129,11 @@ def test_early_stopping_keeps_the_best_weights(tmp_path, monkeypatch):
         metrics, samples = evaluate(cfg, setup, model, controller, rows)
         seen.append(
             (
-                [row["prompt"] for row in rows],
+                [row.columns["prompt"] for row in rows],
                 {k: v.clone() for k, v in controller.state_dict().items()},
             )
         )
-        return metrics | {"reward": next(scores) if rows is setup.data.held_out else 0}, samples
+        return metrics | {"reward": next(scores) if rows is setup.validation else 0}, samples
 
     monkeypatch.setattr(reinforce, "evaluate", scripted)
     cfg = run(
@@ -170,7 +170,7 @@ def test_the_report_has_baselines_and_sample_prints_the_graph(tmp_path, capsys):
 
 def test_test_data_is_scored_also_when_nothing_is_validated(tmp_path):
     _, setup, *_ = parts(tmp_path / "first")
-    rows = [{"prompt": row["prompt"], "answer": row["answer"]} for row in setup.test]
+    rows = [{key: one.columns[key] for key in ("prompt", "answer")} for one in setup.test]
     test_data = f"test_data={write_rows(tmp_path / 'test.jsonl', rows)}"
     run("reinforce", tmp_path / "run", "eval_every=0", test_data)
     report = json.loads((tmp_path / "run/report.json").read_text())

@@ -52,7 +52,6 @@ def released_random_numbers(monkeypatch):
 
     monkeypatch.setattr(sampler, "clocks", clocks)
     monkeypatch.setattr(sampler, "generate", generate_numbered)
-    monkeypatch.setattr("reinforce.generate", generate_numbered)
 
 
 def copy_of(stored, tmp_path):

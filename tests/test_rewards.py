@@ -1,6 +1,7 @@
 """Rewards and tools as their authors wrote them: for TRL, open-r1 and verl, async, or careless."""
 
 import asyncio
+import functools
 import json
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import textwrap
 import pytest
 import torch
 from helpers import (
+    CPU,
     REWARDED,
     call,
     data_of,
@@ -23,6 +25,7 @@ from helpers import (
 
 import grpo
 from plainloop import common
+from plainloop.inputs import classifier
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.models import sampler
@@ -51,7 +54,9 @@ def no_leftover_modules():
 
 def score(names, texts=("a", "bb"), row=None, **keys):
     rows = [Row(row or {"prompt": "p"}, f"line {n}") for n in range(len(texts))]
-    rewards = Rewards(grpo.Config(rewards=dict.fromkeys(names, 1.0), **keys), None, data_of(rows))
+    cfg = grpo.Config(rewards=dict.fromkeys(names, 1.0), **keys)
+    load = functools.partial(classifier.as_reward, keys=cfg, device=CPU, dtype=cfg.dtype)
+    rewards = Rewards(cfg, None, data_of(rows), rows, load_classifier=load)
     return rewards.score_text(rows, [sampler.Completion([], [], [], text, True) for text in texts])
 
 

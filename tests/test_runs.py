@@ -31,7 +31,7 @@ from safetensors.torch import load_file
 
 from plainloop.models import disk
 from plainloop.models.messages import UserError
-from plainloop.plumbing.run import Run
+from plainloop.plumbing.run import ManagedRun
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ def test_a_continued_run_does_not_pass_off_its_earlier_results(tmp_path, monkeyp
     with (
         monkeypatch.context() as patch
     ):  # it stops after its last checkpoint, with no new report or final/
-        patch.setattr(Run, "finish", lambda *_: {})
+        patch.setattr(ManagedRun, "finish", lambda *_: {})
         run("grpo", tmp_path, "steps=6", "eval_every=0")
     call("grpo", tmp_path / "config.yaml", "mode=export")
     assert "last checkpoint" in capsys.readouterr().err

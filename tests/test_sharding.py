@@ -17,7 +17,7 @@ from plainloop.models.sampler import sampling_copy
 from plainloop.plumbing.config import load_config
 from plainloop.models.messages import UserError
 from plainloop.plumbing.launch import run_main
-from plainloop.plumbing.run import Run
+from plainloop.plumbing.run import ManagedRun
 
 def check_split(self):
     assert sampling_copy(self.model) is self.model
@@ -25,8 +25,9 @@ def check_split(self):
     assert sum(t.to_local().nbytes for t in states) < 0.6 * sum(t.numel() * 4 for t in states)
     assert all(t.to_local().untyped_storage().nbytes() < 0.7 * t.numel() * 4 for t in states)
 
-end_step = Run.end_step
-Run.end_step = lambda self, *args: check_split(self) or end_step(self, *args)
+log, restore = ManagedRun.log, ManagedRun.restore
+ManagedRun.restore = lambda self, *args: setattr(self, 'model', args[0]) or restore(self, *args)
+ManagedRun.log = lambda self, *args: check_split(self) or log(self, *args)
 for script, words in {jobs!r}.items():
     module = importlib.import_module(script)
     try:

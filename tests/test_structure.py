@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, SCRIPTS, finish
+from helpers import ROOT, SCRIPTS, above_the_line, finish
 
 from plainloop.plumbing import settings
 from plainloop.plumbing.config import load_config
@@ -118,63 +118,44 @@ def test_the_distributed_helpers_are_identical():
         )
 
 
-IN_MODELS = "attention decoder fast_path kv_cache logprobs lora memory rows sampler sampling_copy"
-CORE = ["common", *(f"models.{name}" for name in f"{IN_MODELS} sizes soap".split())]
-FLOORS = ["plumbing", "models", "inputs", "tasks"]  # from the bottom; then the scripts
-SOURCES = [
-    *(ROOT / f"{name}.py" for name in ["common", *SCRIPTS]),
-    *(p for f in FLOORS for p in (ROOT / f).rglob("*.py")),
-]
+CARD = [ROOT / "common.py", *(ROOT / "models").rglob("*.py")]
+DOOR = [path for name in ("inputs", "plumbing", "tasks") for path in (ROOT / name).rglob("*.py")]
+SOURCES = [*CARD, *DOOR, *(ROOT / f"{script}.py" for script in SCRIPTS)]
 
 
 def imported(source):
-    """Every dotted name that the code imports, at any depth."""
+    """Every dotted name that the code imports by its full name, at any depth."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-        if isinstance(node, ast.ImportFrom):
-            parts = ["models" if node.level else "", node.module]  # only the core imports so
-            names += [".".join(filter(None, [*parts, alias.name])) for alias in node.names]
-    return [name.removeprefix("plainloop.") for name in names]
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
 
 
-def floor_of(name):
-    """None for a name from outside the project."""
-    if f"{name}.".startswith(tuple(f"{module}." for module in CORE)):
-        return -1  # below them all
-    for floor, package in enumerate(FLOORS):
-        if f"{name}.".startswith(f"{package}."):
-            return floor
-    return len(FLOORS) if (ROOT / f"{name.split('.')[0]}.py").exists() else None
+def test_common_and_models_import_nothing_else_of_ours():
+    for path in CARD:
+        assert not [name for name in imported(path.read_text()) if "plainloop" in name], path
+        levels_up = len(path.relative_to(ROOT).parts) - 1  # to the top of models/
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if hasattr(node, "level")]
+        assert all(node.level <= max(levels_up, 1) for node in nodes), path
 
 
-def upward_imports(module, source):
-    highest = min(floor_of(module), len(FLOORS) - 1)  # no script imports another
-    ours = [name for name in imported(source) if floor_of(name) is not None]
-    return [name for name in ours if floor_of(name) > highest]
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_scripts_algorithm_needs_only_common_and_models(script, tmp_path):
+    """Above its line, a script imports only those two, and uses no name from below the line."""
+    source = above_the_line(script)
+    ours = {name.split(".")[1] for name in imported(source) if name.startswith("plainloop.")}
+    assert ours == {"common", "models"} and "def train(" in source
+    finish([sys.executable, "-m", "ruff", "check", "--select=F821", "-"], input=source)
 
 
-def test_each_floor_imports_only_those_below_it():
+def test_no_helper_takes_a_whole_config_or_knows_of_modes():
     for path in SOURCES:
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        assert upward_imports(module, path.read_text()) == [], module
-
-
-@pytest.mark.parametrize(
-    ("module", "line"),
-    [
-        ("models.loading", "def f():\n    from tasks import sums"),
-        ("plumbing.run", "from plainloop.models import loading"),
-        ("models.sampler", "from . import cpu"),
-        ("common", "from plumbing.messages import say"),
-        ("common", "from plainloop.inputs.row import Row"),
-        ("inputs.rewards", "from tasks import answers"),
-        ("flow_dpo", "import grpo"),
-    ],
-)
-def test_an_upward_import_is_noticed(module, line):
-    assert len(upward_imports(module, line)) == 1
+        assert not re.search(r"cfg: Any|getattr\((self\.)?cfg\b", path.read_text()), path
+    for path in [*CARD, *(ROOT / "inputs").glob("*.py")]:
+        assert not re.search(r"\bcfg\b|\.mode\b|run_folder|out_dir\b(?!\")", path.read_text()), path
 
 
 def test_only_the_six_packages_are_imported_and_nothing_is_unpickled_or_executed():
@@ -182,7 +163,7 @@ def test_only_the_six_packages_are_imported_and_nothing_is_unpickled_or_executed
     assert len((ROOT / "requirements.txt").read_text().split()) == len(six)
     for path in [*SOURCES, *ROOT.glob("__*.py")]:
         source = path.read_text()
-        outside = {name.split(".")[0] for name in imported(source) if floor_of(name) is None}
+        outside = {name.split(".")[0] for name in imported(source)} - {"plainloop", "models"}
         assert outside - six <= sys.stdlib_module_names - {"pickle", "subprocess"}, path
         unsafe = r"torch\.(load|save)\(|(?<![\w.])(eval|exec)\(|_object(_list)?\("
         assert not re.search(unsafe, source), path

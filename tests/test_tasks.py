@@ -13,7 +13,7 @@ from plainloop.inputs.row import Row
 from plainloop.inputs.splits import hold_out, prompt_key
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import CharTokenizer
-from plainloop.plumbing.config import RunConfig
+from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.plugins import load_task
 from plainloop.tasks.answers import matches
 
@@ -85,7 +85,7 @@ def test_gate_edit_submit(text, finished, expected):
     rows = [
         Row({"prompt": "p", "submit_command": "git push", "gold_paths": "x.py, src/a.py"}, "here")
     ]
-    score = Rewards(RunConfig(), load_task("shell_edit"), data_of(rows)).score_text(
+    score = Rewards(RunConfig(), load_task("shell_edit"), data_of(rows), rows).score_text(
         rows, [Completion([], [], [], text, finished)]
     )[0]
     assert (score["reward/gate"], score["reward/edit"], score["reward/submit"]) == expected
@@ -113,8 +113,8 @@ def score(tmp_path, source, rows, weights=None):
             f"{tmp_path}/r.py:{name}": weight for name, weight in (weights or {"f": 1}).items()
         }
     )
-    return Rewards(cfg, None, data_of(rows)).score_text(
-        rows, [Completion([7, 8], [], [], "ok", True)] * len(rows), step=5
+    return Rewards(cfg, None, data_of(rows), rows).score_text(
+        rows, [Completion([7, 8], [], [], "ok", True)] * len(rows), steps_done=4
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import VARIED, assert_same_gradient, call, gradients, logged, outcome, refusal
 
-from plainloop.models import vllm
+import grpo
 
 pytestmark = pytest.mark.slow
 
@@ -110,14 +110,17 @@ def test_the_importance_weight_scales_the_gradient(servers, tmp_path, monkeypatc
         server.offset = -0.1
     [weighted] = gradients(monkeypatch, "grpo", *words(servers, tmp_path / "b", "steps=1"))
     assert_same_gradient(weighted, {name: grad * 1.10517 for name, grad in plain.items()})
-    ours, theirs = torch.tensor([[0.0, -1.0]] * 2), torch.tensor([[-3.0, 0.0]] * 2)
-    weights = vllm.importance_weights(ours, theirs, is_gold=torch.tensor([[False], [True]]))
-    assert weights.flatten().tolist() == pytest.approx([2, 0.36788, 1, 1], abs=1e-5)
+    weights = grpo.importance_weights(torch.tensor([[0.0, -1.0]]), torch.tensor([[-3.0, 0.0]]))
+    assert weights.flatten().tolist() == pytest.approx([2, 0.36788], abs=1e-5)
 
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("dead", "cannot be reached"), ("slow", "vllm_timeout=2"), ("mismatched", "differ from ours")],
+    [
+        ("dead", "cannot be reached"),
+        ("slow", "vllm_timeout=2"),
+        ("mismatched", "and the loss disagree"),
+    ],
 )
 def test_a_failing_server_is_named_and_loses_no_step(fault, said, servers, tmp_path):
     call("grpo", *words(servers[:1], tmp_path / "whole"))

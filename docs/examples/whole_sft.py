@@ -35,8 +35,8 @@ ROWS = [(f"What is the capital of {land}?", f"{city}.") for land, city in CAPITA
 
 def sft_loss(
     logp: torch.Tensor,  # (B, T) log p of each token, given those before it. It has the gradient
-    taught: torch.Tensor,  # (B, T) True on the assistant's tokens; False on the rest and on padding
-    count: int,  # the taught tokens of the whole step, of which these B rows may be only a part
+    taught: torch.Tensor,  # (B, T) the loss mask: True on the tokens to learn, False on padding
+    count: int,  # the tokens in the whole step's loss mask. These B rows may be only a part of it
 ) -> torch.Tensor:
     """These rows' part of the step's loss: one number."""
     # Why not take the mean over these rows? A token in a micro-batch of short replies would then

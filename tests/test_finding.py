@@ -1,0 +1,99 @@
+"""A run is its keys, its data and its starting weights. Which does a command with no out_dir mean?"""
+
+import json
+
+import pytest
+from helpers import ROOT, arguments, call, logged, outcome, refusal, write_rows
+from test_rewards import reward_key
+
+import plainloop
+import sft
+from plainloop.models.messages import UserError
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_rows")]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(*words):
+    return call("sft", *arguments("sft", "", *words)).folder
+
+
+def stop_after_step_2(monkeypatch, *words):
+    draw = sft.common.draw_rows
+
+    def failing(n, count, seed, step):
+        if step == 3:
+            raise UserError("stopped")
+        return draw(n, count, seed, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sft.common, "draw_rows", failing)
+        assert refusal(train, *words) == "stopped"
+
+
+def test_an_unfinished_run_is_resumed_and_a_finished_one_is_left_alone(monkeypatch, capsys):
+    stop_after_step_2(monkeypatch)
+    first = train()
+    assert f"resuming {first} at step 2" in capsys.readouterr().out
+    before = outcome(first)
+    second = train()
+    assert second.name == f"{first.name}-2" and outcome(first) == before == outcome(second)
+    assert train("steps=6").name == f"{first.name}-3"
+    assert logged(call("sft", first, "steps=6").folder, "step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_edit_that_no_fingerprint_could_see_is_never_passed_off(monkeypatch):
+    first = train()
+    loss = sft.sft_loss
+    monkeypatch.setattr(sft, "sft_loss", lambda *args: 0.5 * loss(*args))
+    second = train()
+    assert logged(second, "loss")[0] == pytest.approx(0.5 * logged(first, "loss")[0])
+    assert train("mode=eval") == second  # the other modes read the newest
+
+
+def test_an_unfinished_run_is_not_taken_for_a_shorter_one_or_for_other_data(monkeypatch, tmp_path):
+    rows = [{"prompt": f"q{i}", "completion": "a"} for i in range(20)]
+    data = f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"
+    stop_after_step_2(monkeypatch, data)
+    [stopped] = tmp_path.glob("runs/*")
+    assert train(data, "steps=2").name != stopped.name
+    write_rows(tmp_path / "rows.jsonl", rows[1:])
+    assert train(data).name != stopped.name
+    write_rows(tmp_path / "rows.jsonl", rows)
+    assert train(data).name == stopped.name
+
+
+def test_fewer_epochs_make_a_new_run(tmp_path):
+    rows = [{"prompt": f"q{i}", "completion": "a"} for i in range(12)]
+    words = [
+        "sft_char",
+        "width=16",
+        "warm_steps=3",
+        f"data={write_rows(tmp_path / 'r.jsonl', rows)}",
+    ]
+    long, short = (call("sft", *words, f"epochs={n}") for n in (9, 1))
+    assert long.folder != short.folder and long.steps > short.steps
+
+
+def test_an_edited_copy_of_a_script_goes_on_with_a_run_that_it_is_given(tmp_path):
+    first = call("grpo", *arguments("grpo", "")).folder
+    source = (ROOT / "grpo.py").read_text().replace("-torch.minimum(plain, clipped)", "-plain")
+    (tmp_path / "mine.py").write_text(source)
+    assert plainloop.run("mine.py", first, steps=5)["step"] == 5
+
+
+def test_a_changed_reward_scores_both_ends_of_a_finished_run_again(tmp_path):
+    source = (
+        "import zlib\ndef f(texts): return [{} + zlib.crc32(t.encode()) % 9 / 9 for t in texts]"
+    )
+    words = arguments("grpo", "run", reward_key(tmp_path, source.format(0)))
+    reports = []
+    for offset in (0, 50):
+        reward_key(tmp_path, source.format(offset))
+        reports.append(json.loads((call("grpo", *words).folder / "report.json").read_text()))
+    for stage in ("before", "after"):
+        assert reports[1][stage]["reward"] == pytest.approx(reports[0][stage]["reward"] + 50)
