@@ -63,7 +63,7 @@ def distill(seed: int) -> Results:
         "grpo.py",
         f"model={TEACHER}",
         "task=sums",
-        "rewards={answer: 1}",
+        "rewards={last_number: 1}",
         "max_new_tokens=24",
         "eval_samples=4",
         "mode=eval",

@@ -46,6 +46,7 @@ SFT_STEPS, SFT_ROWS = 300, 16
 
 CONTROLLER = {
     "chat": False,
+    "rewards": {"last_number": 2.0},  # 2 or 0 gives the same advantages as +1 or -1
     "strategies": {name: f"{{step}} {name}:" for name in STRATEGIES},
     "step_prompt": "{edges}",
     "max_nodes": 2,

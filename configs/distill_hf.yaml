@@ -9,7 +9,7 @@ teacher: HuggingFaceTB/SmolLM2-360M-Instruct
 # The demo. With `data`, this section is left out, and the defaults for such a job apply.
 without_data:
   task: sums
-  rewards: {answer: 1}    # only measured
+  rewards: {last_number: 1}    # only measured
   steps: 24
   prompts_per_step: 4
   group_size: 4

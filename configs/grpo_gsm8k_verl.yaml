@@ -8,7 +8,7 @@
 #   a KV cache for 640 completions of 1,200 tokens, 29 kB a token               22 GB, in turns if need be
 #
 # So it suits GPUs of 80 GB. For 40 GB, shard=true cuts the first two lines to 4 GB.
-# Unlike verl's, the reward also accepts a right answer that does not follow "####".
+# Unlike verl's, the reward also accepts an answer that is stated in another way than after "####".
 model: Qwen/Qwen2.5-1.5B-Instruct
 data: hub:openai/gsm8k:main:train
 eval_data: hub:openai/gsm8k:main:test

@@ -85,10 +85,8 @@ class Rewards:
         answers.check_golds([*spaced, *data.held_out], functions, cfg.max_dropped)
 
         # Beside a reward of the user's own, our match would only log zeros that nobody asked for.
-        if answers.math_answer in functions:
-            known.setdefault("accuracy", answers.math_answer)
         if task or any(function in answers.BUILT_IN.values() for function in functions):
-            known.setdefault("accuracy", answers.answer)
+            known.setdefault("accuracy", answers.accuracy_for(functions))
         for name in ["accuracy", *getattr(task, "MEASURES", ())]:
             if name in known and not self.lacking(known[name]):
                 self.parts[name] = (known[name], None)

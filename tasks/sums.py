@@ -1,8 +1,22 @@
-"""Small sums for a real chat model. It can add already; it has to learn to answer and then stop."""
+"""Small sums for a real chat model. It can add already; it has to learn to answer and then stop.
+
+The prompts ask for no format, and a reply is most often a sentence. So its last number is scored.
+"""
 
 from typing import Any
 
-REWARDS = {"answer": 0.5, "answer_and_stop": 0.5}
+from plainloop.inputs.row import Row
+from plainloop.tasks import answers
+
+REWARDS = {"last_number": 0.5, "last_number_and_stop": 0.5}
+accuracy = answers.last_number
+
+
+def last_number_and_stop(
+    texts: list[str], answer: list[Any], finished: list[bool], rows: list[Row]
+) -> list[float | None]:
+    """As `last_number`, but a reply that was cut off at the length limit earns 0."""
+    return answers.zero_if_truncated(answers.last_number(texts, answer, rows), finished)
 
 
 def rows(split: str) -> list[dict[str, Any]]:

@@ -119,7 +119,7 @@ def test_a_list_of_outputs_is_not_taken_for_a_prompt_alone(prepared):
 
 def test_a_worked_solution_gives_what_follows_its_last_a_as_the_answer():
     for gold in ("Two nines.\nA: 18", "She sells 9 at $2 each. A: 18", "Two nines.\nA:18"):
-        assert answers.answer(["It is 18.", "It is 9."], [gold] * 2) == [1, 0]
+        assert answers.answer(["18", "9"], [gold] * 2) == [1, 0]
 
 
 SCALED = "def f(texts): return [SCALE * len(set(text)) for text in texts]"

@@ -15,16 +15,18 @@ from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.config import RunConfig
 from plainloop.plumbing.plugins import load_task
-from plainloop.tasks.answers import matches
+from plainloop.tasks import answers
 
 
 @pytest.mark.parametrize(
     "piece",
-    ["9", "{", "\\boxed{", "1,", "1.", " ", "(", "```bash\n", "> ", "answer is ", "<<", "'"],
+    ["9", "{", "\\boxed{", "1,", "1.", " ", "(", "```bash\n", "> ", "answer is ", "<<", "'"]
+    + ["=", "#", "#### a", "\\boxed{1}"],
 )
 def test_rewards_cope_with_100_kb_of_junk(piece):
     text, shell = piece * (100_000 // len(piece)), load_task("shell_edit")
-    assert not any(matches(text, gold) for gold in ("5", "B", "word"))
+    for reward in (answers.answer, answers.last_number):
+        assert reward([text] * 3, ["5", "B", "word"]) == [0, 0, 0]
     assert (
         load_task("lookup").accuracy([text], ["5"], [True])
         == shell.submit([text], ["p"], [True], ["go"])
