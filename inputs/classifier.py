@@ -11,19 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plainloop.common import batches
 from plainloop.inputs.batching import passes
 from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.row import Row, as_messages
+from plainloop.inputs.hub_classifier import HubClassifier
+from plainloop.inputs.row import Row
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
 from plainloop.models.devices import compute_dtype, pick_device
 from plainloop.models.disk import read_json
-from plainloop.models.messages import UserError, require, told_as
+from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
-from plainloop.models.tokenizer import said
-
-BATCH = 16  # texts that one of transformers' classifiers reads at once
 
 
 def last_token_scores(model: LM, pad_id: int, rows: Sequence[Any]) -> Tensor:
@@ -73,7 +70,10 @@ def as_reward(cfg: Any, name: str) -> Callable[..., list[float]]:
         labels = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         column = 0 if is_ours and not label else label_number(source, labels, label)
         if not is_ours:
-            return from_transformers(cfg, source, column if label else None)
+            device = pick_device(cfg.device)
+            dtype = compute_dtype(cfg.dtype, device, False)
+            classifier = HubClassifier(source, column if label else None, device, dtype)
+            return lambda rows, texts: classifier.score([row["prompt"] for row in rows], texts)
         own.prompt_template = ""  # the policy's has been applied already
         encoder = Encoder(own)
         model = loading.load_named(own, None, pick_device(cfg.device))
@@ -96,55 +96,3 @@ def label_number(source: str, labels: dict[str, str], label: str) -> int:
         f"{source} has several labels: {', '.join(labels.values())}. "
         f"Choose one, as in {source}#{[*labels.values()][-1]}"
     )
-
-
-def from_transformers(cfg: Any, source: str, column: int | None) -> Callable[..., list[float]]:
-    """Its one score, or with a `column` that class's probability."""
-    transformers = require("transformers", "hf", "a classifier as a reward")
-    transformers.logging.disable_progress_bar()
-    folder = hub.weight_files(source)[0].parent
-    device = pick_device(cfg.device)
-    with told_as(f"transformers cannot load {source}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=compute_dtype(cfg.dtype, device, False), **hub.LOADING_RULES
-        )
-    model.eval().to(device)
-    tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start
-    positions = getattr(model.config, "max_position_embeddings", 512)
-    # RoBERTa counts its positions from one past the id of its padding.
-    padding = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
-    context = min(tokenizer.model_max_length, positions - (0 if padding is None else padding + 1))
-    # A decoder finds a row's last token by the padding. If it knows of none, rows go one by one.
-    can_pad = tokenizer.pad_token and tokenizer.pad_token_id == model.config.pad_token_id
-
-    def as_text(text: str) -> str:
-        """A policy must not be able to write the classifier's control tokens."""
-        for token in tokenizer.added_tokens_decoder.values():
-            if token.special:
-                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-        return text
-
-    def whole_text(prompt: Any, reply: str) -> str:
-        turns = [*as_messages(prompt), said("assistant", reply)]
-        turns = [turn | {"content": as_text(turn["content"])} for turn in turns]
-        if tokenizer.chat_template:
-            return tokenizer.apply_chat_template(turns, tokenize=False)
-        return ("" if isinstance(prompt, str) else "\n\n").join(turn["content"] for turn in turns)
-
-    @torch.no_grad()
-    def reward(rows: list[Row], texts: list[str]) -> list[float]:
-        scores = []
-        wholes = [whole_text(row["prompt"], text) for row, text in zip(rows, texts, strict=True)]
-        for batch in batches(wholes, BATCH if can_pad else 1):
-            options = {"padding": bool(can_pad), "add_special_tokens": not tokenizer.chat_template}
-            inputs = tokenizer(
-                batch, truncation=True, max_length=context, return_tensors="pt", **options
-            )
-            logits = model(**inputs.to(device)).logits.float()  # (texts, labels)
-            is_each_apart = model.config.problem_type == "multi_label_classification"
-            shares = logits.sigmoid() if is_each_apart else logits.softmax(dim=1)
-            scores += (logits[:, 0] if column is None else shares[:, column]).tolist()
-        return scores
-
-    return reward
