@@ -21,12 +21,10 @@ from plainloop.inputs.row import Row, as_messages
 from plainloop.models.messages import UserError, nearest, say
 from plainloop.models.sampler import Completion
 from plainloop.plumbing.plugins import blame, load_function
+from plainloop.tasks import answers
 
 Function = Callable[..., Any]
 Record = dict[str, Any]  # one sample's scores
-
-# The built-in rewards are loaded by name, as the built-in tasks are.
-answers = importlib.import_module("plainloop.tasks.answers")
 
 TEXT_INPUTS = "completions completion_ids texts finished tool_calls".split()
 SHARED_INPUTS = "prompts rows trainer_state log_metric log_extra".split()

@@ -143,6 +143,8 @@ def floor_of(name):
     """None for a name from outside the project."""
     if f"{name}.".startswith(tuple(f"{module}." for module in CORE)):
         return -1  # below them all
+    if f"{name}.".startswith("tasks.answers."):  # no task: the built-in rewards, which inputs/ uses
+        return FLOORS.index("inputs")
     for floor, package in enumerate(FLOORS):
         if f"{name}.".startswith(f"{package}."):
             return floor
@@ -169,7 +171,7 @@ def test_each_floor_imports_only_those_below_it():
         ("models.sampler", "from . import cpu"),
         ("common", "from plumbing.messages import say"),
         ("common", "from plainloop.inputs.row import Row"),
-        ("inputs.rewards", "from tasks import answers"),
+        ("inputs.rewards", "from tasks import sums"),
         ("flow_dpo", "import grpo"),
     ],
 )
