@@ -54,14 +54,15 @@ def prompt_for(low: int) -> str:
 def rows(split: str) -> list[dict[str, Any]]:
     """One game for each secret of each range."""
     games = []
-    for low in TRAINED if split == "train" else HELD_OUT:
+    lowest_numbers = TRAINED if split == "train" else HELD_OUT
+    for low in lowest_numbers:
         for secret in range(low, low + CHOICES):
             games.append({"prompt": prompt_for(low), "secret": secret})
     return games
 
 
 def demonstration(draw: random.Random) -> list[str]:
-    """A careless player's game. The pieces alternate: given to the model, written by it."""
+    """A careless player's game. The pieces alternate: the environment's, the model's."""
     low = draw.choice(TRAINED)
     numbers = list(range(low, low + CHOICES))
     game = Game()
@@ -76,5 +77,8 @@ def demonstration(draw: random.Random) -> list[str]:
         if feedback is None or turn == GUESSES:
             return [*pieces, str(guess)]  # the warm start adds the last end token
         pieces += [f"{guess}<eos>", feedback]
-        possible = [n for n in possible if (n > guess if feedback == ">" else n < guess)]
+        if feedback == ">":
+            possible = [n for n in possible if n > guess]
+        else:
+            possible = [n for n in possible if n < guess]
     return pieces

@@ -20,7 +20,7 @@ from plainloop.models.messages import require, told_as
 
 REWARDS = {"transcript": 1.0}
 MODELS = {"whisper": "openai/whisper-small", "clap": "laion/clap-htsat-unfused"}
-TOKENS_A_SECOND = 12  # more than anyone says. Whisper can repeat itself for long on noise
+TOKENS_PER_SECOND = 12  # more than anyone says. Whisper can repeat itself for long on noise
 
 
 def configure(whisper: str = MODELS["whisper"], clap: str = MODELS["clap"]) -> None:
@@ -28,7 +28,7 @@ def configure(whisper: str = MODELS["whisper"], clap: str = MODELS["clap"]) -> N
 
 
 # --------------------------------------------------------------------------------------------------
-# What any audio reward needs: clips at its own sample rate, and its model. B is the clips.
+# What any audio reward needs: clips at its own sample rate, and its model. B: batch size.
 
 
 def mono(waveforms: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def resample(waveforms: Tensor, from_rate: int, to_rate: int) -> Tensor:
     """The same sound at another sample rate: (..., samples) -> (..., more or fewer samples).
 
     Keep the frequencies that both rates can hold, and make a waveform of those. Picking or
-    interpolating samples would fold high frequencies down into false low ones.
+    interpolating samples would alias high frequencies into false low ones.
     """
     if from_rate == to_rate:
         return waveforms
@@ -77,7 +77,7 @@ def load_listener(name: str, model_class: str) -> tuple[Any, Any]:
 def transcript(
     waveforms: Tensor, sample_rate: int, prompts: list[str], log_extra: Any = None
 ) -> list[float]:
-    """From 0 to 1: one less the share of letters that Whisper's transcript has wrong."""
+    """From 0 to 1: one minus the character error rate of Whisper's transcript."""
     model, processor = load_listener(MODELS["whisper"], "WhisperForConditionalGeneration")
     extractor = processor.feature_extractor
     seconds = waveforms.size(-1) / sample_rate
@@ -91,7 +91,7 @@ def transcript(
         return_attention_mask=True,
         return_tensors="pt",
     )
-    longest = int(TOKENS_A_SECOND * (seconds + 1))
+    longest = int(TOKENS_PER_SECOND * (seconds + 1))
     ids = model.generate(**inputs.to(model.device), max_new_tokens=longest, do_sample=False)
     texts = processor.batch_decode(ids, skip_special_tokens=True)
     if log_extra is not None:
@@ -110,19 +110,21 @@ def transcript(
 
 
 def edit_distance(a: str, b: str) -> int:
-    """The fewest letters to insert, delete or replace to turn a into b."""
+    """Levenshtein distance: the fewest insertions, deletions or replacements from a to b."""
     above = list(range(len(b) + 1))  # the distances from a[:i] to each prefix of b
     for i, letter in enumerate(a):
         row = [i + 1]
         for j, other in enumerate(b):
             replace = above[j] if letter == other else above[j] + 1
-            row.append(min(replace, above[j + 1] + 1, row[j] + 1))
+            delete = above[j + 1] + 1
+            insert = row[j] + 1
+            row.append(min(replace, delete, insert))
         above = row
     return above[-1]
 
 
 def clap(waveforms: Tensor, sample_rate: int, prompts: list[str]) -> Tensor:
-    """From -1 to 1: the cosine between CLAP's embeddings of a clip and of its prompt."""
+    """From -1 to 1: the cosine similarity of CLAP's embeddings of a clip and of its prompt."""
     model, processor = load_listener(MODELS["clap"], "ClapModel")
     extractor = processor.feature_extractor
 

@@ -1,4 +1,4 @@
-"""Arithmetic mod 10, read left to right. The LM is taught to answer one operation, and no more.
+"""Arithmetic mod 10, read left to right. The LM is trained to answer one operation, and no more.
 
 Each of the five kinds needs its own strategies, so no one fixed chain of them suits all:
 
@@ -54,7 +54,8 @@ def rewrite(text: str, letter: str, other: str = "") -> str:
                 return f"{name}={value}"
     if letter == "S":  # put a note such as g=6 into the other parent
         for note, expression in ((text, other), (other, text)):
-            if note[1:2] == "=" and note[0] in expression and "=" not in expression:
+            is_note = note[1:2] == "="
+            if is_note and note[0] in expression and "=" not in expression:
                 return expression.replace(note[0], note[2])
     if letter == "A":
         return solve(text)
@@ -73,7 +74,8 @@ def solve(text: str) -> str:
 
 def split_of(problem: str) -> str:
     """A tenth of all problems is for validation and a tenth for the test, by their checksum."""
-    return {0: "eval", 1: "test"}.get(zlib.crc32(problem.encode()) % 10, "train")
+    bucket = zlib.crc32(problem.encode()) % 10
+    return {0: "eval", 1: "test"}.get(bucket, "train")
 
 
 def draw_problem(draw: random.Random, kind: str, split: str) -> str:
@@ -86,7 +88,8 @@ def draw_problem(draw: random.Random, kind: str, split: str) -> str:
 def rows(split: str) -> list[dict[str, Any]]:
     draw = random.Random(split)
     made = []
-    for _ in range(1000 if split == "train" else 100):
+    per_kind = 1000 if split == "train" else 100
+    for _ in range(per_kind):
         for kind in FORMS:
             problem = draw_problem(draw, kind, split)
             made.append({"prompt": problem, "answer": solve(problem), "kind": kind})
@@ -95,7 +98,8 @@ def rows(split: str) -> list[dict[str, Any]]:
 
 def wander(draw: random.Random) -> list[str]:
     """A problem and up to three steps from it, each by any rewrite that changes something."""
-    nodes = [draw_problem(draw, draw.choice(list(FORMS)), "train")]
+    kind = draw.choice(list(FORMS))
+    nodes = [draw_problem(draw, kind, "train")]
     for _ in range(draw.randrange(4)):
         previous = nodes[-2] if len(nodes) > 1 else ""
         results = [rewrite(nodes[-1], letter, previous) for letter in REWRITES]
@@ -108,20 +112,26 @@ def demonstration(draw: random.Random) -> list[str]:
     """One step of a random walk. It shows what a strategy does, and not which one to choose."""
     *earlier, text = wander(draw)
     # The second parent is most often the node just before.
-    other = draw.choice(earlier[-1:] * 3 + earlier or [""])
+    parents = earlier[-1:] * 3 + earlier
+    other = draw.choice(parents or [""])
 
     # Seven times in ten, show a strategy that does something here.
     useful = [letter for letter in REWRITES if rewrite(text, letter, other) != text]
     if len(text) == 3:
         useful.append("A")
-    letter = draw.choice(useful if useful and draw.random() < 0.7 else LETTERS)
+    if useful and draw.random() < 0.7:
+        letter = draw.choice(useful)
+    else:
+        letter = draw.choice(LETTERS)
 
     if letter == "A":
         other = ""
         if draw.random() < 0.1:
             text = solve(text)  # sometimes the steps have already reached one digit
-    elif draw.random() < (0.1 if letter == "S" else 0.5):
-        other = ""
+    else:
+        chance_of_one_parent = 0.1 if letter == "S" else 0.5
+        if draw.random() < chance_of_one_parent:
+            other = ""
 
     # Asked to answer more than one operation, the teacher guesses. That is why the steps pay.
     if letter == "A" and not re.fullmatch(r"\d([-+*]\d)?", text):

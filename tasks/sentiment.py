@@ -5,8 +5,8 @@
 This follows the first experiment of the DPO paper (Rafailov et al. 2023, arXiv 2305.18290). There
 the openings come from real reviews. Here they are made up, so there is no data to fetch.
 
-The judge reads only the sentiment, so "great great great" would please it. What keeps the text English
-is the KL penalty, which `beta` weights. docs/results.md shows the trade-off.
+The judge reads only the sentiment, so "great great great" would please it. What keeps the text
+English is the KL penalty, which `beta` weights. docs/results.md shows the trade-off.
 """
 
 import functools

@@ -73,7 +73,7 @@ def rows(split: str) -> list[dict[str, Any]]:
 
 FILE_NAME = r"([0-9])_(.+)_[^_]+"  # digit, speaker, take: 7_jackson_32.wav
 BLOCK = SAMPLE_RATE // 100  # loudness is measured in blocks of 10 ms
-QUIET = 1e-3  # a block with less than this share of the loudest block's power is silence: -30 dB
+QUIET = 1e-3  # a block with under this fraction of the loudest block's power is silence: -30 dB
 PEAK = 0.15  # the amplitude that every word's loudest block is brought to
 
 
@@ -124,7 +124,9 @@ def spoken_words(folder: str) -> dict[str, dict[int, list[Tensor]]]:
             too_long += 1
             continue
         mels = log_mels(F.pad(word, (HOP, room))[None])[0]
-        words.setdefault(name[2], {}).setdefault(int(name[1]), []).append(mels)
+        digit, speaker = int(name[1]), name[2]
+        takes = words.setdefault(speaker, {})
+        takes.setdefault(digit, []).append(mels)
 
     if not words:
         raise UserError(f"every recording in {folder} lasts more than half a second")
@@ -205,14 +207,14 @@ def heard(waveforms: Tensor, sample_rate: int, prompts: list[str]) -> Tensor:
 # --------------------------------------------------------------------------------------------------
 # The judge
 
-JUDGE_BATCH = 8  # clips in one pass
+JUDGE_BATCH = 8  # clips in one forward pass
 
 
 def likeliest_pair(logp: Tensor, tokenizer: Any) -> tuple[int, int]:
     """Which of the 100 pairs best explains a clip's letter probabilities (frames, letters)."""
     spelled = [tokenizer(spell(pair).upper()).input_ids for pair in PAIRS]
     spelled = [[*ids, tokenizer.word_delimiter_token_id] for ids in spelled]
-    # The CTC loss is minus the log-probability of a text, summed over all ways to time it.
+    # The CTC loss is minus the log-probability of a text, summed over all its alignments.
     losses = F.ctc_loss(
         logp[:, None].expand(-1, len(PAIRS), -1),
         torch.tensor([letter for ids in spelled for letter in ids]),
@@ -227,7 +229,7 @@ def likeliest_pair(logp: Tensor, tokenizer: Any) -> tuple[int, int]:
 def judge_accuracy(
     waveforms: Tensor, sample_rate: int, prompts: list[str], evaluating: bool = True
 ) -> list[float | None]:
-    """The share of the two digits that wav2vec2 gets right. Guessing would score 0.1."""
+    """The fraction of the two digits that wav2vec2 gets right. Guessing would score 0.1."""
     if not evaluating:  # it costs several times what the reward does
         return [None] * len(prompts)
     model, processor = load_listener(SOURCES["judge"], "Wav2Vec2ForCTC")

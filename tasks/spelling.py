@@ -44,5 +44,5 @@ def demonstration(draw: random.Random) -> list[str]:
 
 
 def spelled_right(texts: list[str], answer: list[str]) -> list[float]:
-    """For going on with grpo.py or lm_dpo.py: 1 for the very words, and otherwise 0."""
+    """Exact match, as a reward for grpo.py or lm_dpo.py."""
     return [float(text.strip() == words) for text, words in zip(texts, answer, strict=True)]

@@ -20,11 +20,12 @@ def last_number_and_stop(
 
 
 def rows(split: str) -> list[dict[str, Any]]:
+    held_out = split != "train"
     made = []
     for a in range(1, 16):
         for b in range(1, 16):
             # a + b and b + a fall on the same side, so no held-out sum is a trained one reversed.
-            held_out = (a * b + a + b) % 7 == 3
-            if held_out == (split != "train"):
+            is_held_out = (a * b + a + b) % 7 == 3
+            if is_held_out == held_out:
                 made.append({"prompt": f"What is {a} + {b}?", "answer": str(a + b)})
     return made

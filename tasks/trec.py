@@ -4,14 +4,14 @@ Suppose that the model cannot yet tell two classes apart. Under a 0-or-1 reward,
 always saying one of them as by saying each half of the time, so it drifts until one dies out. What
 is never sampled is never rewarded, and that class stays dead.
 
-So let p be the share of a group that is right, and pay 1 / p for a right answer. The group's mean
-reward is then 1, and with `scale=none` the advantages are
+So let p be a group's accuracy, and pay 1 / p for a right answer. The group's mean reward is then
+1, and with `scale=none` the advantages are
 
     right: 1 / p - 1        wrong: -1
 
 The plain policy gradient estimates grad p. This one estimates grad p / p, which is grad log p. That
-is what SFT climbs, and it pulls hardest on the class that is dying. A group with no right answer
-still teaches nothing.
+is SFT's gradient, and it is largest for the class that is dying. A group with no right answer still
+gives no gradient.
 
 It needs `scale=none`, as dividing by the std would undo it, and `score_by_group=true`.
 """
@@ -34,5 +34,5 @@ def rows(split: str) -> list[dict[str, str]]:
 def rare_answer(texts: list[str], answer: list[Any]) -> list[float]:
     """Called with one group. The mean says whether any sample was right, so watch `accuracy`."""
     is_right = [score == 1 for score in answers.answer(texts, answer)]
-    share_right = sum(is_right) / len(is_right)
-    return [1 / share_right if right else 0.0 for right in is_right]
+    accuracy = sum(is_right) / len(is_right)
+    return [1 / accuracy if right else 0.0 for right in is_right]
