@@ -6,7 +6,6 @@ gets copies, so nothing that it does to them reaches the run.
 
 import copy
 import functools
-import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,12 +21,10 @@ from plainloop.inputs.row import Row, as_messages
 from plainloop.models.messages import UserError, nearest, say
 from plainloop.models.sampler import Completion
 from plainloop.plumbing.plugins import blame, load_function
+from plainloop.tasks import answers
 
 Function = Callable[..., Any]
 Record = dict[str, Any]  # one sample's scores
-
-# The built-in rewards are loaded by name, as the built-in tasks are.
-answers = importlib.import_module("plainloop.tasks.answers")
 
 TEXT_INPUTS = "completions completion_ids texts finished tool_calls".split()
 SHARED_INPUTS = "prompts rows trainer_state log_metric log_extra".split()
@@ -96,10 +93,8 @@ class Rewards:
         answers.check_golds([*spaced, *data.held_out], functions, keys.max_dropped)
 
         # Beside a reward of the user's own, our match would only log zeros that nobody asked for.
-        if answers.math_answer in functions:
-            known.setdefault("accuracy", answers.math_answer)
         if task or any(function in answers.BUILT_IN.values() for function in functions):
-            known.setdefault("accuracy", answers.answer)
+            known.setdefault("accuracy", answers.accuracy_for(functions))
         for name in ["accuracy", *getattr(task, "MEASURES", ())]:
             if name in known and not self.lacking(known[name]):
                 self.parts[name] = (known[name], None)

@@ -1,4 +1,4 @@
-"""A run is its keys, its data and its starting weights. Which does a command with no out_dir mean?"""
+"""Which run a command with no out_dir means. A run is its keys, its data and its first weights."""
 
 import json
 
