@@ -114,22 +114,25 @@ def append_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
         file.write(as_bytes(as_lines(records)))
 
 
-held_locks: weakref.WeakSet[IO[str]] = weakref.WeakSet()
+# A POSIX lock keeps out other processes only, so each process also notes the ones that it holds.
+held_locks: weakref.WeakValueDictionary[tuple[int, Path], IO[str]] = weakref.WeakValueDictionary()
 
 
 def lock(path: Path, wait: bool) -> IO[str]:
-    """Hold `path` until the returned file is closed. A process that dies lets go of it."""
+    """Hold `path` until the returned file is closed. A process that dies lets go of it.
+
+    A forked child does not inherit a POSIX lock, as it would an flock. So a reward's child that
+    outlives the run does not keep the folder locked.
+    """
+    key = (os.getpid(), path.resolve())
+    if key in held_locks and not held_locks[key].closed:
+        raise BlockingIOError(f"this process has locked {path} already")
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a")
-    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    held_locks.add(file)
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BaseException:
+        file.close()  # closed later, it would release whatever lock we then hold on this path
+        raise
+    held_locks[key] = file
     return file
-
-
-def drop_inherited_locks() -> None:
-    """A reward's child process may outlive the run, and must not keep the folder locked."""
-    for file in list(held_locks):
-        file.close()
-
-
-os.register_at_fork(after_in_child=drop_inherited_locks)

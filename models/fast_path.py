@@ -33,6 +33,7 @@ class Switches:
     # The models on which the sampler has compared these settings with the eager step.
     checked: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     latest_graph: Any = None  # a new graph takes over its memory; else each would take more
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed by `using`
 
 
 switches = Switches()
@@ -42,11 +43,13 @@ switches = Switches()
 def using(compiles: bool, records: bool) -> Iterator[None]:
     """Set the switches for the length of a run, or of a part of one."""
     before = dict(vars(switches))
-    vars(switches).update(vars(Switches(compiles, records)))
+    vars(switches).update(vars(Switches(records=records)))
     try:
-        with warnings.catch_warnings():
+        with switches.undo, warnings.catch_warnings():
             # The compiler remarks on its own choices, and a user can do nothing about them.
             warnings.filterwarnings("ignore", module=r"torch\._inductor")
+            if compiles:
+                start_compiling()
             yield
     finally:
         vars(switches).update(before)
@@ -55,6 +58,9 @@ def using(compiles: bool, records: bool) -> Iterator[None]:
 def start_compiling() -> None:
     switches.compiles = True
     switches.checked.clear()
+    # A function is compiled anew for the policy, the reference and the sampler, and once more when
+    # it sees that the number of tokens varies. The usual limit is 8 versions.
+    switches.undo.enter_context(torch._dynamo.config.patch(recompile_limit=64))
 
 
 def stop_compiling(error: BaseException) -> None:
@@ -69,7 +75,8 @@ def stop_recording(error: BaseException) -> None:
 
 
 def stop_both(reason: str) -> None:
-    switches.compiles = switches.records = False
+    switches.compiles = False
+    switches.records = False
     switches.latest_graph = None
     log.warning(f"{reason}, so the run goes on eagerly")
 
@@ -104,9 +111,6 @@ def compiled(function: Function) -> Function:
 
 @functools.cache
 def through_compiler(function: Function) -> Callable[..., Any]:
-    # A function is compiled anew for the policy, the reference and the sampler, and once more when
-    # it sees that the number of tokens varies. The usual limit is 8 versions.
-    torch._dynamo.config.recompile_limit = 64
     return torch.compile(function)
 
 

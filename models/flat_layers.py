@@ -32,8 +32,8 @@ def may_fit(hf: Any) -> bool:
 
 
 def install(hf: Any) -> None:
-    require("transformers", "hf").AttentionInterface.register("flat", flat_attention)
-    hf.set_attn_implementation("flat")
+    require("transformers", "hf").AttentionInterface.register("plainloop_flat", flat_attention)
+    hf.set_attn_implementation("plainloop_flat")
     for layer in hf.modules():
         # Every such layer that we know of begins with a short convolution along the row.
         has_convolution = any(isinstance(part, nn.Conv1d) for part in layer.children())

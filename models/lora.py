@@ -146,12 +146,20 @@ def add_lora(
 def adapt(model: nn.Module, names: Sequence[str], rank: int, alpha: float) -> None:
     """Freeze first and adapt second, so that only the new A and B have requires_grad."""
     model.requires_grad_(False)
-    # nn.TransformerEncoderLayer has a short cut that reads its layers' weights, past any adapter.
-    torch.backends.mha.set_fastpath_enabled(False)
+    switch_off_fused_encoders(model)
     for name in names:
         model.set_submodule(name, LoRA(model.get_submodule(name), rank, alpha))
     for weight in score_weights(model).values():
         weight.requires_grad_(True)
+
+
+def switch_off_fused_encoders(model: nn.Module) -> None:
+    """PyTorch's own encoder has a fast path that reads its layers' weights, past any adapter."""
+    for layer in model.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            layer.activation_relu_or_gelu = 0  # only that path reads this, and needs it to be set
+        if isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
 
 
 def score_weights(model: Any) -> dict[str, Tensor]:
