@@ -17,10 +17,7 @@ quick: .venv/.dev
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy knows a package by its folder's name, so it gets a copy under that name.
-	rm -rf .venv/lint && mkdir -p .venv/lint/plainloop
-	cp -R *.py inputs models plumbing tasks .venv/lint/plainloop && cp -R bench .venv/lint
-	cd .venv/lint && rm plainloop/plainloop.py && ../bin/mypy --config-file ../../pyproject.toml .
+	$(BIN)/mypy
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed

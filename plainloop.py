@@ -2,6 +2,7 @@
 
 Our files say `from plainloop.models import lora`, so they never clash with a `models` or a `common`
 of your own. Once installed, the package is this same folder, and this file is not used.
+Editors do not run it, so for them .editor/plainloop/ has a link to each module.
 """
 
 import runpy
