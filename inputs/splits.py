@@ -162,6 +162,7 @@ class Data:
         source = [key, name, files_named(name), fingerprint(name), cfg.run_folder.revision(name)]
         script = inspect.getfile(type(cfg))
         code = [str(ROOT / "inputs/*.py"), str(ROOT / "models/tokenizer.py"), script]
+        code.append(str(ROOT / "models/chat*.py"))
         keys = {key: getattr(cfg, key) for key in sorted(marked(cfg, "shaping"))}
         options = [self.made_with, self.lines_as, cfg.mode == "sample", cfg.max_dropped < 1]
         return [source, list(map(fingerprint, code)), keys, options]

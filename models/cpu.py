@@ -73,7 +73,8 @@ class CpuLinear(Linear):
         if HAS_FBGEMM and dtype == torch.float32 and not first.requires_grad:
             if first not in halves:
                 halves[first] = halved(weights)
-            if (half := halves[first]) is not None:
+            half = halves[first]
+            if half is not None:
                 return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, half)
         return super().stacked(weights, dtype)
 

@@ -45,7 +45,9 @@ class PaddedCache:
         # Pad on the left, so that every prompt ends where its reply begins. Padding takes up no
         # position, or a short prompt would seem to begin in mid-text.
         distinct = {prompt: n for n, prompt in enumerate(dict.fromkeys(self.prompts))}
-        ids, mask = [x.flip(1) for x in pad([p[::-1] for p in distinct], self.model.device)]
+        backwards, mask = pad([prompt[::-1] for prompt in distinct], self.model.device)
+        ids = backwards.flip(1)
+        mask = mask.flip(1)
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
         self.mask = mask.long()
         hidden = self.read(ids, positions)

@@ -24,7 +24,7 @@ LOUD = 100.0  # a cap on the logits is 30 or 50, and shows only in logits that a
 
 @torch.no_grad()
 def probe(model: TransformersLM) -> None:
-    """Put the model on flat rows if that gives its own logits. Refuse it if no path does."""
+    """Use padding-free batches if they give the model's own logits. Refuse it if no path does."""
     refusal = f"model: {model.hf.config.model_type} is unsupported"
 
     def reply_logits(prompt: Ids, reply: Ids) -> Tensor:
@@ -35,7 +35,8 @@ def probe(model: TransformersLM) -> None:
             raise UserError(f"{refusal}: it does something to its logits that we do not")
         expected = torch.stack(list(map(reply_logits, PROMPTS, REPLIES)))
         if flat_layers.may_fit(model.hf):
-            if not (fault := fault_on_flat_rows(model, expected)):
+            fault = fault_on_flat_rows(model, expected)
+            if not fault:
                 return
             warn(f"{model.hf.config.model_type} reads padded batches, which is slower: {fault}")
         if model.is_recordable and not fault_on_path(model, expected):

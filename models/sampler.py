@@ -81,7 +81,8 @@ def generate(
     policy = sampling_copy(model)
 
     completions: dict[int, Completion] = {}
-    while waiting := [i for i in range(len(prompts)) if i not in completions]:
+    while len(completions) < len(prompts):
+        waiting = [i for i in range(len(prompts)) if i not in completions]
         batch = next_batch(model, {i: lengths[i] for i in waiting})
         own = [requests[i] for i in batch]
         start = partial(Decoding, policy, own, max_new_tokens, temperature, top_p)
