@@ -187,7 +187,7 @@ def check_sampler(model, caplog, flash=True, record=traced, **options):
 @pytest.mark.parametrize(("options", "flash"), [("plain", True), ("greedy", True), ("all", False)])
 def test_a_replayed_step_draws_the_tokens_of_the_plain_one(options, flash, caplog):
     graphs = check_sampler(adapted(), caplog, flash, **OPTIONS[options])
-    assert graphs > 2 or options != "plain"  # the check's, the first, and one after rows have left
+    assert graphs > 2  # the check's, the first, and one after rows have left
 
 
 QUANTISED = ["llama", "gemma3_text", "qwen3_5_moe", "gpt2"]
