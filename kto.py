@@ -56,7 +56,8 @@ from plainloop import common
 from plainloop.common import Record, as_records, averages, gather, standard_errors
 from plainloop.inputs.batching import all_logprobs, my_batches, reply_logprobs
 from plainloop.inputs.cache import Table
-from plainloop.inputs.dpo_pairs import labelled_row, unpaired
+from plainloop.inputs.dpo_pairs import unpaired
+from plainloop.inputs.pair_layouts import kto_layout
 from plainloop.inputs.preferences import PAIR_FILES, PairKeys, Preferences, weights_of
 from plainloop.inputs.row import Row
 from plainloop.models import loading
@@ -150,7 +151,7 @@ def accumulate_gradient(
     cfg: Config, model: LM, rows: list[Row], weights: Tensor, ref_logp: Tensor, z: float
 ) -> list[Record]:
     """A micro-batch at a time, each adding to the gradient. Returns each row's log record."""
-    is_good = torch.tensor([row["is_good"] for row in rows])  # (R,)
+    is_good = torch.tensor([row["label"] for row in rows])  # (R,)
     records = []
     for batch in my_batches(cfg, model, rows):
         logp = reply_logprobs(model, [rows[i] for i in batch])[:, 0]  # (B,)
@@ -184,7 +185,7 @@ def mismatched(setup: Preferences, rows: list[Row]) -> list[Row]:
 def as_text(setup: Preferences, row: Row) -> Record:
     """A row as the model saw it: after the chat template and any cut."""
     prompt, reply = map(setup.encoder.tokenizer.decode, [row.prompt_ids, *row.replies])
-    return {"prompt": prompt, "completion": reply, "is_good": row["is_good"]}
+    return {"prompt": prompt, "completion": reply, "is_good": row["label"]}
 
 
 def margins(cfg: Config, records: list[Record]) -> Record:
@@ -245,7 +246,7 @@ def sync_gradients(params: list[Any]) -> None:
 def main(cfg: Config) -> dict[str, Any]:
     device = pick_device(cfg.device)
     init_distributed(device)
-    setup = Preferences(cfg, parse=labelled_row)
+    setup = Preferences(cfg, kto_layout)
     with Run(cfg, setup.data, ["quality", "margin"], files=[*PAIR_FILES.values()]) as run:
         model = loading.load_model(cfg, setup.encoder.task, device)
         reference = loading.load_reference(cfg, setup.encoder.task, model)

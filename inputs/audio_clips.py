@@ -3,10 +3,10 @@
 Shapes: P prompts, G clips of each, B clips in a batch, ... the model's latent shape.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from plainloop.common import Record, averages, batches, gather, rng, shard, standard_errors
+from plainloop.inputs.column_layouts import Columns, Form, Layout
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import A_FEW, Data
@@ -53,22 +54,26 @@ def timed_prompt(phrases: list[dict[str, Any]]) -> str:
     return " ".join(sentences)
 
 
-def caption_row(row: Row) -> Row:
-    """Give the row a `prompt`, from whichever of the three columns it has."""
-    column = row.first("prompt", "caption", "phrases")
-    prompt = row.get(column)
-    if column == "phrases":
-        row["phrases"] = row.decoded("phrases")
-        try:
-            prompt = timed_prompt(row["phrases"])
-        except (KeyError, TypeError, ValueError):
-            raise row.error(f"phrases must be like {PHRASES_EXAMPLE}, in seconds") from None
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise row.error(
-            f"no prompt: one of prompt, caption or phrases must have text. It has {', '.join(row)}"
-        )
-    row["prompt"] = prompt
-    return row
+def caption_layout(columns: Columns) -> Layout:
+    """The prompts are in whichever of the three columns the file has."""
+    column = columns.first("prompt", "caption", "phrases")
+    if not column:
+        problem = "no prompt: one of prompt, caption or phrases must have text"
+        raise columns.error(problem, "Rename the one that has the prompts")
+
+    def convert(row: Row) -> Form:
+        prompt = row.get(column)
+        if column == "phrases":
+            row["phrases"] = row.decoded("phrases")
+            try:
+                prompt = timed_prompt(row["phrases"])
+            except (KeyError, TypeError, ValueError):
+                raise row.unusable(f"phrases must be like {PHRASES_EXAMPLE}, in seconds") from None
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise row.unusable(f"no prompt: {column} is empty, or is not text")
+        return {"prompt": prompt}
+
+    return Layout("prompt", {"prompt": [column]}, convert)
 
 
 def write_wav(path: Path, waveform: Tensor, sample_rate: int) -> None:
@@ -93,7 +98,9 @@ class Clips:
             test = Path(cfg.data, "test_metadata.jsonl")
             files["data"] = f"{cfg.data}/train_metadata.jsonl"
             files["eval_data"] = cfg.eval_data or (str(test) if test.exists() else "")
-        self.data = Data(replace(cfg, **files), self.task, caption_row)  # type: ignore[arg-type]
+        named = copy.copy(cfg)
+        vars(named).update(files)
+        self.data = Data(named, self.task, caption_layout)
         self.train = self.data.train
         self.held_out = self.data.held_out
         if cfg.mode == "sample" and not cfg.eval_data:

@@ -27,14 +27,16 @@ from typing import Any
 import numpy as np
 
 from plainloop.common import gather, shard
+from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.file_formats import dataset_rows
-from plainloop.inputs.row import Row, as_messages
+from plainloop.inputs.row import Row
 from plainloop.models import disk
 from plainloop.models.messages import UserError, progress
 from plainloop.models.ranks import world_size
 
 Key = Callable[[Row], str]  # rows with one key are one problem
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
+NO_PROBLEM = -1  # for a row in which no prompt could be found
 CHUNK = 64  # rows that each rank encodes before they are gathered
 A_DAY = 24 * 3600
 
@@ -48,15 +50,18 @@ def earlier_prompt(row: Row) -> Any:
     messages = as_messages(row["prompt"])
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     earlier = messages[: max(replies, default=0)]
-    if len(earlier) == 1 and "history" in row.used:  # a row with no history yet has plain text
+    if len(earlier) == 1 and row.first("history"):  # a row with no history yet has plain text
         return earlier[0]["content"]
     return earlier
 
 
 def hashes(row: Row, same: Key) -> list[int]:
-    kind = [list(row), list(filter(row.first, row)), sorted(row.used), row.notes, row.dropped]
-    earlier = json.dumps(earlier_prompt(row))
-    return [hashed(same(row)), hashed(earlier), hashed(str([kind, len(row.replies)]))]
+    columns = [list(row), list(filter(row.first, row)), row.unread]
+    fate = [row.notes, row.faults, row.dropped, row.cut_to, len(row.replies)]
+    kind = hashed(str([columns, fate]))
+    if "prompt" not in row:
+        return [NO_PROBLEM, NO_PROBLEM, kind]
+    return [hashed(same(row)), hashed(json.dumps(earlier_prompt(row))), kind]
 
 
 class Table(Sequence[Row]):
@@ -87,6 +92,16 @@ class Table(Sequence[Row]):
         starts = np.flatnonzero(np.diff(self.index[order, KIND], prepend=-1))
         groups = sorted(np.split(order, starts)[1:], key=lambda numbers: numbers[0])
         return [(self[numbers[0]], numbers) for numbers in groups]
+
+    def dropping(self, why: Callable[[Row], str]) -> "Table":
+        """With more rows dropped. `why` gives the reason or "", alike for all rows of a kind."""
+
+        def read(place: int) -> Row:
+            row = self.read(place)
+            row.dropped = row.dropped or why(row)
+            return row
+
+        return Table(read, self.index)
 
     def usable(self) -> "Table":
         """Without the rows that were dropped."""

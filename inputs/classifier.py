@@ -13,8 +13,9 @@ from torch import Tensor
 
 from plainloop.common import batches
 from plainloop.inputs.batching import passes
+from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.encoding import Encoder
-from plainloop.inputs.row import Row, as_messages
+from plainloop.inputs.row import Row
 from plainloop.models import hub, loading, saving
 from plainloop.models.decoder import LM
 from plainloop.models.devices import compute_dtype, pick_device

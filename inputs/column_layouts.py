@@ -1,31 +1,31 @@
-"""Which of a row's columns hold its prompt and its answer.
+"""A file has one layout. It is chosen once, from the file's columns and the keys, and printed.
 
-The lists of usual names are short on purpose: a wrong guess would train on the wrong text in
-silence. For any other layout the user says so:
+A layout is one small function from a row to TRL's form, which is all that the scripts see:
 
-    prompt_template: "{passage}\\n{question}\\n{choices}"
-    answer_column: gold.index
+    prompt        prompt, and perhaps answer         below
+    completion    prompt, completion                 sft_layouts.py
+    text          prompt, which is all taught
+    pair          prompt, chosen, rejected, weight   pair_layouts.py
+    labelled      prompt, completion, label, weight
+    responses     prompt, responses, scores
+
+A prompt or a reply is text, or a list of messages. The row's other columns stay, for rewards.
+
+The lists of usual names are short on purpose: a wrong guess would train on the wrong text. For
+any other layout the user names the columns: see column_templates.py.
 """
 
 import contextlib
-import json
-import re
-import string
-from collections.abc import Iterable, Sequence
-from decimal import Decimal
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from plainloop.inputs.row import (
-    Row,
-    as_functions,
-    as_list,
-    as_messages,
-    column_name,
-    parse_literal,
-    text_or_messages,
-    without_nulls,
-)
-from plainloop.models.messages import nearest
+from plainloop.inputs.chat_messages import as_list, as_messages, template_columns, text_or_messages
+from plainloop.inputs.column_templates import KEY_OF, ColumnKeys, apply_keys
+from plainloop.inputs.row import Dropped, Row, column_name
+from plainloop.models.messages import UserError, nearest
 from plainloop.models.tokenizer import Messages, said, split_reasoning
 
 DIALOGUE_COLUMNS = ("messages", "conversations")
@@ -33,61 +33,241 @@ QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DI
 SURE_ANSWERS = ("answer", "final_answer", "ground_truth", "solution", "target")
 ANSWER_COLUMNS = (*SURE_ANSWERS, "label", "output")
 SYSTEM_COLUMNS = ("system", "system_prompt")
+AFTER_INSTRUCTION = ("input", "context")  # Alpaca's and Dolly's
 # For kto.py: a reply, and what was thought of it.
 JUDGED_COLUMNS = ("completion", "response", "output")
 VERDICT_COLUMNS = ("label", "kto_tag")
 GOOD = ("true", "1", "yes", "good")
 BAD = ("false", "0", "no", "bad")
 
-# --------------------------------------------------------------------------------------------------
-# The usual layouts
+Form = dict[str, Any]
 
 
-def prompt_row(row: Row) -> Row:
-    """Give the row a `prompt`, and an `answer` if it has one. Its other columns stay."""
-    put_prompt(row, find_prompt(row))
-    if (answer := find_answer(row)) is not None:
-        row.put(answer=answer)
-    return row
+class Columns:
+    """A file's columns: those that have a value in over a tenth of its first rows.
+
+    So JSONL that omits its empty keys has the columns that it would have as a table, and a few
+    stray rows cannot change how the others are read.
+    """
+
+    def __init__(self, first_rows: Sequence[Row], keys: ColumnKeys, of_task: bool = False) -> None:
+        self.rows = first_rows
+        self.keys = keys
+        self.of_task = of_task
+        named = Counter(name for row in first_rows for name in row if name not in row.ignored)
+        filled = Counter(name for row in first_rows for name in filter(row.first, row))
+        made = set(keys.paths())
+        self.named = made | {name for name in named if 10 * named[name] > len(first_rows)}
+        self.filled = made | {name for name in filled if 10 * filled[name] > len(first_rows)}
+        self.ever_filled = made | set(filled)
+        self.all_names = list(dict.fromkeys(name for row in first_rows for name in row))
+
+    def first(self, *names: str) -> str:
+        """The first of these that is a column, or ""."""
+        return next((name for name in names if name in self.filled), "")
+
+    def first_named(self, *names: str) -> str:
+        """The same, but failing that, the first that the file has and leaves empty."""
+        return self.first(*names) or next((name for name in names if name in self.named), "")
+
+    def is_spoken_for(self, name: str) -> bool:
+        """Has a key, or the task that made the rows, already said what this column is for?"""
+        if name == "answer" and (self.keys.answer_column or self.keys.index_column):
+            return True
+        return name in self.keys.columns() or (self.of_task and name in self.named)
+
+    def mostly(self, holds: Callable[[Row], Any]) -> bool:
+        """For a column whose name does not say what is in it. Does this hold for half the rows?"""
+        count = 0
+        for row in self.rows:
+            trial = copy.copy(row)
+            trial.faults = []
+            with contextlib.suppress(Dropped):
+                count += bool(holds(trial))
+        return 2 * count >= len(self.rows)
+
+    def error(self, problem: str, advice: str) -> UserError:
+        """For a file that fits no layout."""
+        row = self.rows[0]
+        found = f"The columns are {', '.join(self.all_names[:20]) or 'none'}"
+        if row.from_table:
+            found += " (the header is the first line that is as wide as the table)"
+        return row.error(f"{problem}. {found}. {advice}")
 
 
-def put_prompt(row: Row, prompt: str | Messages) -> None:
-    if not prompt or not str(prompt).strip():
-        raise row.error(
-            f"no prompt: one of {', '.join(QUESTION_COLUMNS)} must have text. The row has "
-            f"{', '.join(list(row)[:20])}; prompt_template can build a prompt from any of these"
+@dataclass(frozen=True)
+class Layout:
+    form: str  # one of the six above
+    sources: dict[str, list[str]]  # for each part of the form, the columns that it is read from
+    convert: Callable[[Row], Form]  # raises Dropped for a row that does not fit
+    also_reads: Sequence[str] = ()  # columns that are accounted for, but are no part of the form
+
+
+Layouts = Callable[[Columns], Layout]  # a script's choice among the layouts that it can learn from
+
+
+class FileLayout:
+    """The one layout of a file, of a folder of shards, or of a task's rows."""
+
+    def __init__(self, layouts: Layouts, columns: Columns) -> None:
+        check_named_columns(columns)
+        self.keys = columns.keys
+        self.layout = layouts(columns)
+        self.reads = self.keys.columns().union(
+            self.layout.also_reads, *self.layout.sources.values()
         )
-    row.put(prompt=prompt)
-    template_columns(row)  # so that a mistake in them shows now
+        if columns.of_task:  # a task knows what its own columns are for
+            self.reads.update(columns.all_names)
+
+        made = self.keys.paths()
+        parts = []
+        for part, names in self.layout.sources.items():
+            present = [name for name in names if name in columns.ever_filled]
+            paths = [path for name in present for path in made.get(name, [name])]
+            if paths:
+                parts.append(f"{part} = {' + '.join(dict.fromkeys(paths))}")
+        self.text = ", ".join(parts)  # prompt = instruction + input, reply = output
+
+    def apply(self, row: Row) -> Row:
+        """Bring the row to the form. One that does not fit is dropped, and keeps no column."""
+        row.form = self.layout.form
+        row.layout = self.text
+        if row.dropped:
+            return row
+        row.unread = [name for name in row if name not in self.reads and row.first(name)]
+        try:
+            apply_keys(self.keys, row)
+            row.put(**self.layout.convert(row))
+        except Dropped as why:
+            row.clear()
+            row.drop(why)
+        return row
 
 
-def find_dialogue(row: Row, column: str = "") -> Any:
-    """The row's prompt, or its whole conversation, with all that belongs before it. Or ""."""
-    column = column or row.first(*QUESTION_COLUMNS)
+def check_named_columns(columns: Columns) -> None:
+    """A key that names a column which no row has is a mistake in the key."""
+    names = columns.all_names
+    for made, paths in columns.keys.paths().items():
+        for path in map(column_name, paths):
+            column = path.split(".")[0]
+            if path not in names and column not in names:
+                problem = f"{KEY_OF[made]} names the column {column}{nearest(column, names)}"
+                raise columns.error(problem, "Name one of those")
+
+
+def in_form(rows: Sequence[Row], layouts: Layouts) -> list[Row]:
+    """For rows that are in memory, and that no key applies to."""
+    layout = FileLayout(layouts, Columns(rows, ColumnKeys()))
+    return list(map(layout.apply, rows))
+
+
+# --------------------------------------------------------------------------------------------------
+# A prompt, and perhaps its answer
+
+
+def prompt_layout(columns: Columns, if_blank: Messages | None = None) -> Layout:
+    """For a script that samples replies. `if_blank` stands in for a prompt that is left out."""
+    question = columns.first(*QUESTION_COLUMNS) if if_blank else question_column(columns)
+    answer = answer_column(columns)
+    verdicts = open_verdicts(columns) if answer in ("label", "output") else []
+    sources = prompt_sources(question) | {"answer": [answer]}
+    # With no column for it, the answer is what a whole conversation ends with.
+    ends_in_answer = not answer and bool(columns.first(*DIALOGUE_COLUMNS))
+    if ends_in_answer and columns.first("completion"):
+        sources["answer"] = ["completion"]
+    elif ends_in_answer and columns.mostly(lambda row: ends_with_reply(row, question)):
+        sources["answer"] = [question]
+
+    def convert(row: Row) -> Form:
+        prompt = read_prompt(row, question)
+        if if_blank and not prompt:
+            prompt = with_system(row, copy.deepcopy(if_blank))
+        form = {"prompt": not_blank(row, question, prompt)}
+        if row.first(*JUDGED_COLUMNS):
+            check_verdict(row, verdicts)
+        if answer:
+            form["answer"] = read_answer(row, answer)
+        elif ends_in_answer and row.first("completion"):
+            form["answer"] = spoken_part(row["completion"])
+        return form
+
+    return Layout("prompt", sources, convert)
+
+
+def question_column(columns: Columns) -> str:
+    if column := columns.first(*QUESTION_COLUMNS):
+        return column
+    raise columns.error(
+        f"no prompt: one of the columns {', '.join(QUESTION_COLUMNS)} must have text",
+        "prompt_template can build a prompt from any of them",
+    )
+
+
+def prompt_sources(question: str) -> dict[str, list[str]]:
+    """The question's column, and those that belong with it in any row that has them."""
+    after = AFTER_INSTRUCTION if question == "instruction" else ()
+    history = [] if question in DIALOGUE_COLUMNS else ["history"]
+    return {
+        "prompt": [*SYSTEM_COLUMNS, *history, question, *after],
+        "tools": ["tools"],
+        "chat_template_kwargs": ["chat_template_kwargs"],
+    }
+
+
+def whole_dialogue(row: Row, column: str) -> Any:
+    """The prompt, or the whole conversation, with all that belongs before it. "" if it is blank."""
     dialogue = text_or_messages(row, column)
-    if column == "instruction" and isinstance(dialogue, str):
-        for more in filter(row.take, ["input", "context"]):  # Alpaca's and Dolly's
-            dialogue = f"{dialogue}\n\n{row[more]}"
-    if column and isinstance(dialogue, str) and row.take("history"):
-        earlier = []
-        for turn in as_list(row.decoded("history")):
-            if not isinstance(turn, list) or len(turn) != 2:
-                raise row.error("history must be a list of [question, reply] pairs")
-            earlier += [said("user", str(turn[0])), said("assistant", str(turn[1]))]
-        dialogue = earlier + as_messages(dialogue) if earlier else dialogue
+    if not dialogue:
+        return ""
+    after = list(filter(row.first, AFTER_INSTRUCTION)) if column == "instruction" else []
+    if isinstance(dialogue, str):
+        dialogue = "\n\n".join([dialogue, *(str(row[name]) for name in after)])
+        dialogue = with_history(row, dialogue)
+    elif after:
+        row.faults.append(
+            f"{column} is a list of messages, so the model would not see {after[0]}. "
+            f"To do without, set ignore_columns=[{after[0]}]"
+        )
+    elif column not in DIALOGUE_COLUMNS and row.first("history"):
+        row.notes.append("with messages as the prompt, so history is not read")
+
+    has_schemas = "tools" in template_columns(row)
+    if row.first("tools") and not has_schemas:
+        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
     return with_system(row, dialogue)
 
 
-def find_prompt(row: Row) -> Any:
-    """The row's prompt. The last reply of a whole conversation becomes its `completion`."""
-    prompt = find_dialogue(row)
-    is_conversation = row.first(*QUESTION_COLUMNS) in DIALOGUE_COLUMNS and isinstance(prompt, list)
+def read_prompt(row: Row, column: str) -> Any:
+    """The same, but the last reply of a whole conversation becomes the row's `completion`."""
+    prompt = whole_dialogue(row, column)
+    is_conversation = column in DIALOGUE_COLUMNS and isinstance(prompt, list)
     if is_conversation and prompt[-1]["role"] == "assistant":
         reply = prompt.pop()
         is_plain = reply.keys() == {"role", "content"}  # with no tool call or reasoning field
         if not row.first("completion"):
             row.put(completion=reply["content"] if is_plain else [reply])
     return prompt
+
+
+def not_blank(row: Row, column: str, prompt: str | Messages) -> str | Messages:
+    if not prompt or (isinstance(prompt, str) and not prompt.strip()):
+        raise row.unusable(f"no prompt: {column} is empty")
+    return prompt
+
+
+def ends_with_reply(row: Row, column: str) -> bool:
+    return as_messages(text_or_messages(row, column))[-1]["role"] == "assistant"
+
+
+def with_history(row: Row, question: str) -> str | Messages:
+    if not row.first("history"):
+        return question
+    earlier = []
+    for turn in as_list(row.decoded("history")):
+        if not isinstance(turn, list) or len(turn) != 2:
+            raise row.unusable("history must be a list of [question, reply] pairs", str(turn))
+        earlier += [said("user", str(turn[0])), said("assistant", str(turn[1]))]
+    return earlier + as_messages(question) if earlier else question
 
 
 def system_text(row: Row) -> str:
@@ -103,38 +283,41 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     row.was_text |= isinstance(prompt, str)
     messages = as_messages(prompt)
     if messages[0]["role"] != "system":
-        messages = [said("system", system), *messages]
-    if messages[0]["content"] == system:
-        row.take(*SYSTEM_COLUMNS)
+        return [said("system", system), *messages]
+    if messages[0]["content"] != system:
+        row.notes.append("with a system message of their own, so the system column is not read")
     return messages
 
 
-def usual_answer(row: Row, rivals: Sequence[str] = ()) -> str:
-    """The column that has the row's answer, or "". `rivals` are more that come before a label."""
-    column = row.first(*ANSWER_COLUMNS)
-    if column == "label" and row.has(*rivals, *SURE_ANSWERS):
-        return ""  # one of those is blank. The label beside it is a category, and no stand-in
-    return column
+def usual_answer(columns: Columns, rivals: Sequence[str] = ()) -> str:
+    """The column that has the answers, or "". `rivals` are more that come before a label."""
+    column = columns.first(*ANSWER_COLUMNS)
+    if column == "label" and columns.first_named(*rivals, *SURE_ANSWERS):
+        column = ""  # one of those was left empty. The label beside it is only a category
+    return column or columns.first_named(*SURE_ANSWERS)
 
 
-def find_answer(row: Row, rivals: Sequence[str] = ()) -> Any:
-    if "answer" not in row.used and (truth := verls_answer(row)) is not None:
-        return truth  # it wins over any column but the one that answer_column names
-    if row.first(*ANSWER_COLUMNS) in ("label", "output"):
-        refuse_labelled_replies(row)
-    if column := row.take(usual_answer(row, rivals)):
-        return row.text_or_list(column)
-    if row.first(*DIALOGUE_COLUMNS) and row.take("completion"):
-        reply = row["completion"]
-        is_messages = isinstance(reply, list) and isinstance(reply[-1], dict)
-        return split_reasoning(reply[-1])[1] if is_messages else reply
-    return None
+def answer_column(columns: Columns, rivals: Sequence[str] = ()) -> str:
+    """verl's ground truth wins over any column but the one that a key names."""
+    may_be_verls = columns.first("reward_model") and not columns.is_spoken_for("answer")
+    if may_be_verls and columns.mostly(lambda row: verls_answer(row) is not None):
+        return "reward_model"
+    return usual_answer(columns, rivals)
+
+
+def read_answer(row: Row, column: str) -> Any:
+    return verls_answer(row) if column == "reward_model" else row.text_or_list(column)
 
 
 def verls_answer(row: Row) -> Any:
-    judge = row.decoded("reward_model")
-    is_verls = isinstance(judge, dict) and row.take("reward_model")
-    return judge.get("ground_truth") if is_verls else None
+    judge = row.decoded(row.first("reward_model"))
+    return judge.get("ground_truth") if isinstance(judge, dict) else None
+
+
+def spoken_part(reply: Any) -> Any:
+    """A reply that is a list of messages, without its reasoning."""
+    is_messages = isinstance(reply, list) and isinstance(reply[-1], dict)
+    return split_reasoning(reply[-1])[1] if is_messages else reply
 
 
 def verdict_in(row: Row, column: str) -> str:
@@ -142,185 +325,19 @@ def verdict_in(row: Row, column: str) -> str:
     return str(row.get(column)).strip().lower().removesuffix(".0")
 
 
-def refuse_labelled_replies(row: Row) -> None:
+def open_verdicts(columns: Columns) -> list[str]:
+    """The columns that may mark a reply as good or bad, since no key says otherwise."""
+    if columns.is_spoken_for("answer"):
+        return []
+    return [name for name in VERDICT_COLUMNS if not columns.is_spoken_for(name)]
+
+
+def check_verdict(row: Row, verdicts: Sequence[str]) -> None:
     """KTO's files mark each reply as good or bad. The mark is no answer, nor the reply a model."""
-    label = row.first(*VERDICT_COLUMNS)
-    is_judged = verdict_in(row, label) in GOOD + BAD and row.first(*JUDGED_COLUMNS)
-    if is_judged and row.used.isdisjoint([label, "answer"]):
+    label = row.first(*verdicts)
+    if label and verdict_in(row, label) in GOOD + BAD:
         row.faults.append(
-            f"{label} marks this row's reply as good or bad, and such rows are for kto.py. "
+            f"{label} marks the reply as good or bad, and such rows are for kto.py. "
             f"If it is the answer to the prompt, set answer_column={label}. "
             f"To do without, set ignore_columns=[{label}]"
         )
-
-
-def template_columns(row: Row) -> dict[str, Any]:
-    """The row's own `tools` and `chat_template_kwargs`, if it has them."""
-    columns: dict[str, Any] = {}
-    tools = row.decoded(row.first("tools"))
-    if without_nulls(tools, but="default") != tools:  # a schema has no other nulls of its own
-        tools = without_nulls(tools)
-    if isinstance(tools, list) and (schemas := as_functions(tools)):  # it may hold something else
-        columns["tools"] = schemas
-    if row.first("chat_template_kwargs"):
-        columns["chat_template_kwargs"] = arguments = row.decoded("chat_template_kwargs")
-        if not isinstance(arguments, dict):
-            raise row.error('chat_template_kwargs must be like {"enable_thinking": false}')
-    row.used.update(columns)
-    return columns
-
-
-# --------------------------------------------------------------------------------------------------
-# prompt_template, completion_template and answer_column
-
-# A doubled brace, or {column}. Any other brace is text, so that \boxed{} needs no escaping.
-FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
-# A table's cell that may be a list, a mapping, a number or a truth value. 1,234 and 1_0 are text.
-SPELLED_OUT = re.compile(r"\s*(\[.*\]|\{.*\}|-?[\d.]+(e[-+]?\d+)?|true|false)\s*\Z", re.I | re.S)
-LETTERS = string.ascii_uppercase
-
-
-def fields_of(template: str) -> list[str]:
-    return [name for name in FIELD.findall(template) if name]
-
-
-def look_up(row: Row, path: str, key: str) -> Any:
-    """The value at "column" or "column.field.0". `key` is the config key that asked for it."""
-    column, *inner = [path] if column_name(path) in row else path.split(".")
-    column = column_name(column)
-    if column not in row:
-        raise row.error(
-            f"{key} names the column {column}{nearest(column, row)}, "
-            f"but the row has {', '.join(list(row)[:20])}"
-        )
-    row.used.add(column)
-    value = row.decoded(column) if inner else row.text_or_list(column)
-    for name in inner:
-        if isinstance(value, list):
-            value = {str(place): item for place, item in enumerate(value)}
-        if not isinstance(value, dict) or name not in value:
-            raise row.error(f"{key} names {path}, but there is no {name} in {str(value)[:60]}")
-        value = value[name]
-    return value
-
-
-def fill(template: str, row: Row, key: str = "prompt_template") -> str:
-    """The template with the row's columns in its gaps."""
-    is_json = key == "completion_template" and re.match(r'\s*[\[{][\[{\s]*"', template)
-    if "\n" not in template and not is_json:  # from a shell, a line break is a backslash and an n
-        template = re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), template)
-
-    def filling(gap: re.Match[str]) -> str:
-        if not gap[1]:  # a doubled brace, which in plain JSON just closes two objects
-            return gap[0] if is_json and "{{" not in template else gap[0][0]
-        value = look_up(row, gap[1], key)
-        if not is_json:
-            if key == "prompt_template":
-                row.filled[column_name(gap[1])] = shown(value)
-            return shown(value)
-        # A cell with a quote or a line break in it must not break the JSON that is being taught.
-        is_quoted = len(re.findall(r'(?<!\\)"', template[: gap.start()])) % 2 == 1
-        if is_quoted:
-            return json.dumps(shown(value), ensure_ascii=False)[1:-1]
-        return as_json(value, row.from_table or isinstance(value, Decimal))
-
-    return FIELD.sub(filling, template)
-
-
-def as_json(value: Any, is_cell: bool) -> str:
-    """A table's cell is text, unless it spells a value that JSON has too."""
-    parsed = parse_literal(str(value)) if is_cell and SPELLED_OUT.match(str(value)) else None
-    if parsed is not None:
-        with contextlib.suppress(TypeError, ValueError):  # such as the set {1, 2}
-            return json.dumps(parsed, ensure_ascii=False, allow_nan=False)
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def shown(value: Any) -> str:
-    """A column as it appears in a prompt. A list becomes the options of a multiple choice."""
-    if isinstance(value, list) and len(value) <= len(LETTERS):
-        return "\n".join(f"{LETTERS[i]}. {shown(item)}" for i, item in enumerate(value))
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
-
-
-def written_answer(row: Row, answer_column: str) -> tuple[str, str]:
-    """Where a row has its answer, and its text. A gap in the column makes pandas write 1 as 1.0."""
-    path = answer_column or usual_answer(row)
-    value = look_up(row, path, "answer_column") if path else None
-    return path, shown(value).removesuffix(".0")
-
-
-def answers_are_indices(rows: Iterable[Row], template: str, answer_column: str) -> bool:
-    """Does the prompt list options, and is every answer an option's index?
-
-    The whole file decides, since a single answer of 2 could as well be the number two.
-    """
-    mistake = None
-    has_any = False
-    for row in rows:
-        values = [look_up(row, path, "prompt_template") for path in fields_of(template)]
-        counts = [min(len(value), len(LETTERS)) for value in values if isinstance(value, list)]
-        if not counts:
-            return False
-        column, index = written_answer(row, answer_column)
-        if not index:
-            continue  # a blank cell says nothing about the others
-        has_any = True
-        if not re.fullmatch(r"\d\d?", index) or int(index) > counts[-1]:
-            return False
-        if int(index) == counts[-1]:
-            mistake = mistake or row.error(
-                f"{column} is {index}, but the {index} options count from 0. "
-                "Give the answers as letters"
-            )
-    if mistake:
-        raise mistake
-    return has_any
-
-
-def apply_keys(cfg: Any, row: Row, as_letter: bool) -> None:
-    """Set the row's `prompt`, `completion` and `answer` as those keys say, if they say anything."""
-    made: dict[str, Any] = {}  # set last, since a template may name a column that we replace
-    if cfg.prompt_template:
-        made["prompt"] = fill(cfg.prompt_template, row)
-    path, index = written_answer(row, cfg.answer_column) if as_letter else ("", "")
-    if index:
-        made["answer"] = LETTERS[int(index)]
-    if getattr(cfg, "completion_template", "") and cfg.mode != "sample":
-        if index:
-            row[column_name(path)] = made["answer"]  # the reply names an option as the prompt does
-        made["completion"] = fill(cfg.completion_template, row, "completion_template")
-    # Rows that are only to be answered need not have an answer.
-    is_there = row.has(column_name(cfg.answer_column.split(".")[0]))
-    if cfg.answer_column and (is_there or cfg.mode != "sample"):
-        row.put(answer=look_up(row, cfg.answer_column, "answer_column"))
-        if not row.first("answer") and cfg.mode != "sample":
-            raise row.error(f"answer_column: {cfg.answer_column} is empty")
-    row.put(**made)
-
-
-# --------------------------------------------------------------------------------------------------
-# The columns that nothing has read
-
-# A reply that was written with one of these in view makes no sense without it.
-PART_OF_THE_QUESTION = "context contexts input passage choices options".split()
-PART_OF_THE_LOSS = "weight loss_mask".split()
-MEDIA_COLUMNS = "image images video videos audio audios".split()
-MEDIA_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|wav|flac)\b['\"\]} ]*$", re.I)
-
-
-def unread_fault(cfg: Any, row: Row, name: str) -> str:
-    """Why leaving this column out would teach the wrong thing. "" if it would not."""
-    if name in MEDIA_COLUMNS or MEDIA_FILE.search(str(row[name])):
-        return f"the model reads only text, so it would not see the column {name}. To do without"
-    if name in PART_OF_THE_LOSS:
-        return f"the column {name} has no effect in this script. To do without"
-    if name in PART_OF_THE_QUESTION and not cfg.prompt_template:
-        question = row.first(*QUESTION_COLUMNS[1:]) or "prompt"
-        return (
-            f"the model would not see the column {name}. To show it, set "
-            f'prompt_template="{{{name}}}\\n\\n{{{question}}}". To do without'
-        )
-    return ""

@@ -5,14 +5,17 @@ run would look healthy. So we look for each part of a row in its rendering, and 
 as the model will read it.
 """
 
+import copy
 import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from plainloop.inputs.column_layouts import fill, system_text, template_columns
+from plainloop.inputs.chat_messages import as_messages, template_columns, text_or_messages, untaught
+from plainloop.inputs.column_layouts import system_text
+from plainloop.inputs.column_templates import fill
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
-from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
+from plainloop.inputs.row import Dropped, Row
 from plainloop.models.loading import load_tokenizer
 from plainloop.models.messages import say
 from plainloop.models.tokenizer import (
@@ -28,7 +31,7 @@ SHOWN = 400  # characters from each end of a long stretch of the first row
 
 
 class Encoder:
-    """The config's task and tokenizer. Its methods raise ValueError for a row that is at fault."""
+    """The config's task and tokenizer. For a bad row, its methods raise Dropped or ValueError."""
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
@@ -36,7 +39,8 @@ class Encoder:
         self.task = load_task(cfg.task, cfg.task_args)
         self.tokenizer = tokenizer = load_tokenizer(cfg, self.task)
         # The most tokens in a row that is trained on, and how to name that limit.
-        self.limit = min(getattr(cfg, "max_length", None) or tokenizer.context, tokenizer.context)
+        self.max_length: int | None = vars(cfg).get("max_length")  # not every script has the key
+        self.limit = min(self.max_length or tokenizer.context, tokenizer.context)
         self.context = f"the model's context of {tokenizer.context}"
         self.bound = self.context if self.limit == tokenizer.context else f"max_length={self.limit}"
 
@@ -69,8 +73,8 @@ class Encoder:
         own = {name: value for name, value in own.items() if value is not None}
         arguments = self.cfg.chat_template_kwargs | own | columns
         # transformers would act on these itself, and a row must not bring a template of its own.
-        for name in arguments.keys() & {"chat_template", "continue_final_message"}:
-            raise ValueError(f"chat_template_kwargs cannot set {name}")
+        if reserved := arguments.keys() & {"chat_template", "continue_final_message"}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
         return arguments
 
     def prompt(self, row: Row) -> None:
@@ -141,7 +145,8 @@ class Encoder:
         if room < 1:
             raise Dropped(f"the prompt alone fills {self.bound}")
         if max(map(len, row.replies)) > room:
-            row.notes.append(f"cut to {self.bound}")
+            row.cut_to = self.bound
+            row.is_cut_by_key = self.limit == self.max_length
         row.replies = [ids[:room] for ids in row.replies]
 
     def gold(self, row: Row) -> list[int]:
@@ -168,7 +173,7 @@ class Encoder:
     def check_rendering(
         self, row: Row, dialogue: str | Messages, arguments: Arguments, text: str
     ) -> None:
-        """Refuse a row of which `text`, the rendering of `dialogue`, leaves something out."""
+        """It is a fault if `text`, the rendering of `dialogue`, leaves something out."""
         tokenizer = self.tokenizer
         is_plain = isinstance(dialogue, str)
         if is_plain and tokenizer.template and self.cfg.chat == "auto":
@@ -178,23 +183,36 @@ class Encoder:
                 row.notes.append(f"with the argument {name}, which the chat template does not read")
 
         # Every template spells calls and schemas in its own way, but all keep their names.
-        lost = {"tools": function_names(arguments.get("tools", []))}
-        for message in dialogue if isinstance(dialogue, list) else []:
+        messages = [] if isinstance(dialogue, str) else dialogue
+        wanted = {"tools": function_names(arguments.get("tools", []))}
+        for message in messages:
             if len(message) == 2 and message["content"] in text:  # the usual case
                 continue
             thought, words = split_reasoning(message, tokenizer.thought_tags)
-            calls = function_names(message.get("tool_calls", []))
-            lost.setdefault("tool_calls", []).extend(calls)
-            lost.setdefault(f"message of the role {message['role']}", []).append(words)
+            wanted.setdefault(f"message of the role {message['role']}", []).append(words)
             if is_taught(message):
-                lost.setdefault("reasoning_content", []).append(thought)
-        for name, pieces in lost.items():
-            if not all(survives(piece, text) for piece in pieces):
-                advice = "" if " " in name else f", or do without: ignore_columns=[{name}]"
-                row.faults.append(
-                    f"the chat template leaves out its {name}. "
-                    f"Use a model whose template can write that{advice}"
-                )
+                wanted.setdefault("reasoning_content", []).append(thought)
+        lost = [name for name in wanted if not all(survives(one, text) for one in wanted[name])]
+        if not self.writes_calls(messages, arguments):
+            lost.insert(0, "tool_calls")
+        for name in lost:
+            is_field = name.isidentifier()
+            advice = f", or do without: ignore_columns=[{name}]" if is_field else ""
+            row.faults.append(
+                f"the chat template leaves out its {name}. "
+                f"Use a model whose template can write that{advice}"
+            )
+
+    def writes_calls(self, messages: Messages, arguments: Arguments) -> bool:
+        """A tool's name may stand elsewhere in the text, so each call gets one that does not."""
+        if not any("tool_calls" in message for message in messages):
+            return True
+        renamed = copy.deepcopy(messages)
+        calls = [call for message in renamed for call in message.get("tool_calls", [])]
+        for n, call in enumerate(calls):
+            call["function"]["name"] = f"plainloop_call_{n}_"
+        text = self.tokenizer.render(renamed, False, arguments)
+        return all(name in text for name in function_names(calls))
 
     def show(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
         """Print the first training row with its replies, or with `otherwise` if it has none."""
@@ -216,13 +234,6 @@ class Encoder:
                 text = f"{text[:SHOWN]} [{len(text) - 2 * SHOWN} more characters] {text[-SHOWN:]}"
             stretches.append(f"[[{text}]]" if is_trained else text)
         return "".join(stretches)
-
-
-def untaught(prompt: Any) -> Any:
-    """What a file calls the prompt is given, even the assistant's earlier turns in it."""
-    if isinstance(prompt, str):
-        return prompt
-    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
 
 
 def function_names(entries: list[Any]) -> list[str]:

@@ -25,6 +25,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ from typing import Any
 import numpy as np
 
 from plainloop.inputs.calls import as_text, call_all, wanted_by
-from plainloop.inputs.column_layouts import find_prompt, prompt_row
+from plainloop.inputs.column_layouts import Columns, Layout, prompt_layout
 from plainloop.inputs.conversations import read_and_taught
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import TEXT_INPUTS, Rewards, all_succeed
@@ -89,14 +90,11 @@ class Environment:
         """With no rows, `reset` makes up every problem."""
         task = self.encoder.task
 
-        def parse(row: Row) -> Row:
-            row.used.update(wanted_by(self.example.reset, row))
-            row.used.update(wanted_by(self.example.reset, row.spelled).values())
-            if not find_prompt(row):  # `reset` may give one
-                row["prompt"] = [said("user", "")]
-            if self.tools:  # the template shows these to the model
-                row.put(tools=list(self.tools.values()))
-            return prompt_row(row)
+        def layouts(columns: Columns) -> Layout:
+            layout = prompt_layout(columns, if_blank=[said("user", "")])  # `reset` may give one
+            # The template shows the tools to the model.
+            tools = {"tools": list(self.tools.values())} if self.tools else {}
+            return replace(layout, convert=lambda row: layout.convert(row) | tools)
 
         is_new = self.cfg.run_folder.has_job_defaults()  # a stored run keeps the split that it had
 
@@ -110,10 +108,12 @@ class Environment:
         signature = inspect.signature(self.example.reset)
         made_with = [self.encoder.tokenizer.identity, self.tools, signature, is_new]
         source = task if hasattr(task, "rows") else blank
-        data = Data(self.cfg, source, parse, encode, made_with=made_with, same=problem)
+        data = Data(self.cfg, source, layouts, encode, made_with=made_with, same=problem)
 
         default = "" if hasattr(self.example, "get_reward") else "answer"
         self.rewards = Rewards(self.cfg, task, data, [*TEXT_INPUTS, "environments"], default)
+        for row in data.examples:
+            self.rewards.columns_read.update(for_reset(self.example, row))
         if not default and self.cfg.mode != "sample":
             self.rewards.add(type(self.example).__name__, own_rewards)
         return data, self.rewards

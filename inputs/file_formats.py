@@ -1,7 +1,8 @@
 """From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, and Parquet.
 
-A data set that is named as hub:NAME comes through the `datasets` package. Rows are handed on one
+A dataset that is named as hub:NAME comes through the `datasets` package. Rows are handed on one
 by one. Text is read a bounded piece at a time, so a file past the limits is refused at once.
+A line that cannot be read is handed on as a dropped row, if it is clear where the next one starts.
 """
 
 import csv
@@ -16,7 +17,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from plainloop.inputs.row import Row, column_name
+from plainloop.inputs.row import Dropped, Row, column_name
+from plainloop.inputs.table_header import Header, find_header, is_spaced
 from plainloop.models.messages import UserError, first_line, require, say, told_as, warn
 from plainloop.plumbing.folder import files_named, hub_parts
 
@@ -35,9 +37,10 @@ CHAT_FIELDS = {"role", "from", "function", "parameters", "arguments"}
 def read_rows(
     name: str | Path,
     key: str = "data",  # the config key that named it, for messages
-    columns: Collection[str] = (),  # more names by which to know a table's header
+    columns: Collection[str] = (),  # those that the keys name, by which a .txt may be a table
     lines_as: str = "prompt",  # the column that a line of plain text becomes
     ignored: Collection[str] = (),
+    is_stored: bool = False,  # see stored_runs.py
 ) -> Iterator[Row]:
     """The rows of a file, of a folder of shards, or of the files that a pattern matches."""
     paths = files_named(name)
@@ -47,18 +50,20 @@ def read_rows(
         say(f"{key}: reading {len(paths)} files, from {paths[0]} to {paths[-1]}")
 
     for path in paths:
-        # A folder must hold one data set. Reading its test split as well would go unnoticed.
+        # A folder must hold one dataset. Reading its test split as well would go unnoticed.
         if Path(name).is_dir() and kind_of_shard(path, name) != kind_of_shard(paths[0], name):
             raise UserError(
                 f"{key}: {paths[0]} and {path} do not look like shards of one set. "
                 f"Name one file, or a pattern such as '{name}/train-*'"
             )
-        reader = Reader(path, columns, lines_as, ignored)
+        reader = Reader(path, ignored, columns, lines_as, is_stored)
         yield from reader.rows(reader.values())
 
 
-def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) -> Iterator[Row]:
-    """hub:NAME[:CONFIG][:SPLIT], where NAME is a data set on the hub, or a folder that is one."""
+def read_hub_rows(
+    name: str, key: str, revision: str, ignored: Collection[str], is_stored: bool = False
+) -> Iterator[Row]:
+    """hub:NAME[:CONFIG][:SPLIT], where NAME is a dataset on the hub, or a folder that is one."""
     datasets = require("datasets", "datasets", f"{key}={name}")
     source, *parts = hub_parts(name)
     options = {"revision": revision} if revision else {}
@@ -67,7 +72,14 @@ def read_hub_rows(name: str, key: str, revision: str, ignored: Collection[str]) 
         config = parts.pop(0) if has_config or len(parts) > 1 else None
         split = ":".join(parts) or ("train" if key == "data" else "test")
         found = datasets.load_dataset(source, config, split=split, **options)
-    reader = Reader(Path(name), (), "", ignored)
+        # `datasets` guesses the types of a CSV's columns, and so reads 02100 as 2100.
+        is_table = found.info.builder_name == "csv" and not is_stored
+        if is_table:
+            texts = datasets.Features(dict.fromkeys(found.column_names, datasets.Value("string")))
+            as_text = {"features": texts, "keep_default_na": False}
+            found = datasets.load_dataset(source, config, split=split, **options, **as_text)
+    reader = Reader(Path(name), ignored)
+    reader.is_table = is_table
     yield from reader.rows(reader.numbered(dataset_rows(found)))
 
 
@@ -106,16 +118,26 @@ def kind_of_shard(path: Path, folder: str | Path) -> tuple[str, set[str]]:
 
 
 def size_of(value: Any, depth: int = 0) -> int:
-    """The number of characters. Deep nesting and broken text are refused on the way."""
+    """The number of characters. Deep nesting and broken text raise on the way."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, str):
         if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
-            raise ValueError("the text is not valid Unicode; save the file as UTF-8")
+            raise Dropped("the text is not valid Unicode; save the file as UTF-8")
         return len(value)
     if isinstance(value, dict):
         value = list(value.values())
     return sum([size_of(item, depth + 1) for item in value]) if isinstance(value, list) else 0
+
+
+def checked(value: Any) -> dict[str, Any]:
+    if isinstance(value, Dropped):
+        raise value
+    if not isinstance(value, dict):
+        raise Dropped('expected an object such as {"prompt": "..."}', repr(value))
+    if size_of(value) > MAX_ROW:
+        raise ValueError(TOO_LONG)
+    return value
 
 
 def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -131,17 +153,22 @@ DECODER = json.JSONDecoder(object_pairs_hook=no_repeats)
 # What may stand between rows. Files that were joined may have a byte order mark or a DOS end mark.
 BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff\x1a]+")
 
-HEADER_WITHIN = 50  # lines
+# A .txt is most often a list of prompts. It is a table only if its header has one of these.
 HEADER_NAMES = """
     prompt question problem instruction query messages conversations caption phrases chosen text
 """.split()
 
 
-def is_table(lines: list[str], delimiter: str) -> bool:
-    """Do most of the lines after the first have as many cells as it has, and more than one?"""
-    cells = csv.reader([line[:10_000] for line in lines], delimiter=delimiter)
-    header, *rest = [len(row) for row in cells if row]
-    return header > 1 and 2 * rest.count(header) > len(rest)
+def json_fault(error: ValueError) -> str:
+    return f"not JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def runs_past(error: ValueError, start: int, window: int) -> bool:
+    """A row that is too long for the window looks like broken JSON."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    reached = window if "Unterminated" in error.msg else error.pos
+    return reached - start > MAX_ROW
 
 
 def are_several_rows(cells: list[str]) -> bool:
@@ -151,15 +178,21 @@ def are_several_rows(cells: list[str]) -> bool:
 
 
 class Reader:
-    """Reads one file, and knows where it is. A ValueError is about the row at that place."""
+    """Reads one file, and knows where it is. A ValueError refuses the file at that place."""
 
     def __init__(
-        self, path: Path, columns: Collection[str], lines_as: str, ignored: Collection[str]
+        self,
+        path: Path,
+        ignored: Collection[str],
+        columns: Collection[str] = (),
+        lines_as: str = "",
+        is_stored: bool = False,
     ) -> None:
         self.path = path
         self.ignored = ignored
         self.known = {*HEADER_NAMES, *map(column_name, columns)}
         self.lines_as = lines_as
+        self.is_stored = is_stored
         self.unit = "line"
         self.number = 1  # of the line on which the present row starts
         self.is_table = False
@@ -169,7 +202,7 @@ class Reader:
 
     def rows(self, values: Iterator[Any]) -> Iterator[Row]:
         try:
-            yield from map(self.checked, values)
+            yield from map(self.as_row, values)
         except (EOFError, zlib.error, OSError, UnicodeError) as error:
             raise UserError(
                 f"{self.path} is unreadable or cut short: {first_line(error)}"
@@ -179,12 +212,13 @@ class Reader:
         except (ValueError, csv.Error) as error:
             raise UserError(f"{self.where()}: {error}") from None
 
-    def checked(self, value: Any) -> Row:
-        if not isinstance(value, dict):
-            raise ValueError(f'expected an object such as {{"prompt": "..."}}, not {value!r:.40}')
-        if size_of(value) > MAX_ROW:
-            raise ValueError(TOO_LONG)
-        row = Row(value, self.where(), self.ignored)
+    def as_row(self, value: Any) -> Row:
+        """`value` is a Dropped where a line could not be read."""
+        try:
+            row = Row(checked(value), self.where(), self.ignored)
+        except Dropped as why:
+            row = Row({}, self.where())
+            row.drop(why)
         row.from_table = self.is_table
         return row
 
@@ -198,7 +232,7 @@ class Reader:
                 yield from self.numbered(self.parquet_rows())
                 return
             raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
-            # A bad byte is kept as a surrogate for now, and refused once we know its line.
+            # A bad byte is kept as a surrogate for now, so that only its own row is dropped.
             encoding = json.detect_encoding(raw.peek(4)[:4])
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             for value in self.text_rows(text):
@@ -229,20 +263,22 @@ class Reader:
         if re.search(r"\.(nd)?json", name) or looks_like_json:
             return self.json_rows(file)
 
-        top = list(itertools.islice(self.lines(file), HEADER_WITHIN))
-        file.seek(0)
-        title, delimiter = self.find_header(top)
-        # A .txt is most often a list of prompts, but Excel also gives that name to its tables.
-        if ".txt" in name and not is_named_table:
-            is_titled = "".join(title).strip() and delimiter != "\t"
-            if not delimiter or (is_titled and not is_table(top[len(title) :], delimiter)):
-                return self.line_rows(file)
-        if not delimiter:
-            wanted = ", ".join(sorted(self.known))
-            raise UserError(f"{self.path}: found no header. One column must be one of {wanted}")
-        if "".join(title).strip():
-            say(f"{self.path}: line {len(title) + 1} is the header; those above it are not read")
-        return self.table_rows(file, top, len(title), delimiter)
+        def from_the_top() -> Iterator[str]:
+            file.seek(0)
+            return self.lines(file)
+
+        csv.field_size_limit(MAX_ROW)
+        header = find_header(from_the_top, ".tsv" in name, self.known if self.is_stored else ())
+        may_be_lines = ".txt" in name and not is_named_table  # Excel gives tables that name too
+        if not header:
+            return []
+        if may_be_lines and not header.line.names_any(self.known):
+            return self.line_rows(from_the_top())
+        above = header.line.above
+        if header.has_title:
+            say(f"{self.path}: line {above + 1} is the header; those above it are not read")
+        spaced = is_spaced(itertools.islice(from_the_top(), above, None), header.delimiter)
+        return self.table_rows(itertools.islice(from_the_top(), above, None), header, spaced)
 
     def lines(self, file: IO[str]) -> Iterator[str]:
         while line := file.readline(MAX_ROW + 1):
@@ -250,8 +286,8 @@ class Reader:
                 raise ValueError(TOO_LONG)
             yield line.removeprefix("\ufeff")  # where two files were joined
 
-    def line_rows(self, file: IO[str]) -> Iterator[Any]:
-        for line in self.lines(file):
+    def line_rows(self, lines: Iterator[str]) -> Iterator[Any]:
+        for line in lines:
             if line.strip():
                 yield {self.lines_as: line.removesuffix("\n")}
             self.number += 1
@@ -270,12 +306,14 @@ class Reader:
             else:
                 try:
                     value, end = DECODER.raw_decode(window, at)
-                except json.JSONDecodeError as error:
-                    # A row that runs past the window looks like broken JSON.
-                    reached = len(window) if "Unterminated" in error.msg else error.pos
-                    raise ValueError(
-                        TOO_LONG if reached - at > MAX_ROW else f"not JSON: {error.msg}"
-                    ) from None
+                except ValueError as error:
+                    if runs_past(error, at, len(window)):
+                        raise ValueError(TOO_LONG) from None
+                    if open_arrays > 0:
+                        raise ValueError(json_fault(error)) from None
+                    rest = io.StringIO(window[at:] + file.readline(MAX_ROW))
+                    yield from self.json_lines(itertools.chain(self.lines(rest), self.lines(file)))
+                    return
                 if end - at > MAX_ROW:
                     raise ValueError(TOO_LONG)
                 yield value
@@ -288,55 +326,48 @@ class Reader:
         if open_arrays > 0:
             raise ValueError("the array is never closed; the file may be cut short")
 
-    def find_header(self, top: list[str]) -> tuple[list[str], str]:
-        """The first line that, split at a usual delimiter, names a column that we know.
+    def json_lines(self, lines: Iterator[str]) -> Iterator[Any]:
+        """From a broken row on, only a line's end can say where the next row starts."""
+        for line in lines:
+            if not BETWEEN_ROWS.fullmatch(line):
+                try:
+                    yield DECODER.decode(line.rstrip().removesuffix(","))
+                except ValueError as error:
+                    yield Dropped(json_fault(error))
+            self.number += 1
 
-        Returns the lines above it, and that delimiter or "".
-        """
-        found = []
-        delimiters = "\t,;|" if ".tsv" in self.path.name.lower() else ",;\t|"
-        for (skipped, line), delimiter in itertools.product(enumerate(top), delimiters):
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-            names = set(map(column_name, cells)) - {""}
-            if names & self.known:
-                # A lone "Question" may be only a title, so a line of several columns goes first.
-                found.append((len(names) == 1, skipped, -len(names), delimiters.index(delimiter)))
-        if not found:
-            return [], ""
-        _, skipped, _, choice = min(found)
-        return top[:skipped], delimiters[choice]
-
-    def table_rows(
-        self, file: IO[str], top: list[str], skipped: int, delimiter: str
-    ) -> Iterator[Any]:
+    def table_rows(self, lines: Iterator[str], header: Header, spaced: bool) -> Iterator[Any]:
         """The rows under the header. Empty rows and repeats of the header are passed over."""
         self.is_table = True
-        # Was it typed as "a, b"? If the header and the first row both were, the space is not data.
-        typed = [re.sub(r'"[^"]*"', "x", line) for line in top[skipped:] if line.strip()][:2]
-        is_spaced = all(0 < line.count(delimiter) == line.count(delimiter + " ") for line in typed)
-        csv.field_size_limit(MAX_ROW)
-        lines = itertools.islice(self.lines(file), skipped, None)
-        table = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        delimiter = header.delimiter
+        above = header.line.above
+        table = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
-        header = next(table)
-        named = [place for place, name in enumerate(header) if name.strip()]
+        self.number = above + 1
+        names = next(table)
+        named = [place for place, name in enumerate(names) if name.strip()]
+        no_repeats([(column_name(names[place]), place) for place in named])
         # With no name, the first column is the row numbers that pandas writes.
-        nameless = set(range(1, len(header))) - set(named)
-        self.number = skipped + table.line_num + 1
+        nameless = set(range(1, len(names))) - set(named)
+
+        def values_of(cells: list[str]) -> dict[str, str] | Dropped:
+            if len(cells) <= named[-1] or "".join(cells[len(names) :]).strip():
+                return Dropped(
+                    f"{len(cells)} cells under {len(names)} columns. "
+                    f"Quote text that has {delimiter!r} or a line break"
+                )
+            if delimiter == "\t" and are_several_rows(cells):
+                raise ValueError(
+                    'a " that starts a cell here joins several rows into one. '
+                    "Remove it, or save the file as CSV"
+                )
+            if any(cell.strip() for place, cell in enumerate(cells) if place in nameless):
+                warn(f"{self.where()}: a column with no name in the header is not read")
+                nameless.clear()  # once is enough
+            return {names[place]: cells[place] for place in named}
+
+        self.number = above + table.line_num + 1
         for cells in table:
-            if "".join(cells).strip() and cells != header:
-                if len(cells) <= named[-1] or "".join(cells[len(header) :]).strip():
-                    raise ValueError(
-                        f"{len(cells)} cells under {len(header)} columns. "
-                        f"Quote text that has {delimiter!r}"
-                    )
-                if delimiter == "\t" and are_several_rows(cells):
-                    raise ValueError(
-                        'a " that starts a cell here joins several rows into one. '
-                        "Remove it, or save the file as CSV"
-                    )
-                if any(cell.strip() for place, cell in enumerate(cells) if place in nameless):
-                    warn(f"{self.where()}: a column with no name in the header is not read")
-                    nameless.clear()  # once is enough
-                yield no_repeats([(header[place], cells[place]) for place in named])
-            self.number = skipped + table.line_num + 1  # a quoted cell may span several lines
+            if "".join(cells).strip() and cells != names:
+                yield values_of(cells)
+            self.number = above + table.line_num + 1  # a quoted cell may span several lines

@@ -16,10 +16,12 @@ import torch
 from plainloop.common import Record, averages, batches, gather, pass_at_k, shard, standard_errors
 from plainloop.inputs import batching
 from plainloop.inputs.cache import Table
-from plainloop.inputs.column_layouts import template_columns
-from plainloop.inputs.dpo_pairs import encode_pair, preference_row, refuse_mixed_forms
+from plainloop.inputs.chat_messages import template_columns
+from plainloop.inputs.column_layouts import Layouts, in_form
+from plainloop.inputs.dpo_pairs import encode_pair
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.pair_layouts import pair_layout, preference_layout
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import Data, prompt_key
@@ -93,14 +95,11 @@ def weights_of(rows: Table) -> torch.Tensor:
 class Preferences:
     """All that the config names, but the model. It is read first, so that mistakes show at once."""
 
-    def __init__(self, cfg: Any, parse: Callable[[Row], Row] = preference_row) -> None:
+    def __init__(self, cfg: Any, layouts: Layouts = preference_layout) -> None:
         self.cfg = cfg
         self.encoder = encoder = Encoder(cfg)
         identity = encoder.tokenizer.identity
-        self.data = data = Data(cfg, encoder.task, parse, self.encode, self.ask, identity)
-        examples = [row for row, _ in data.train.kinds()]
-        refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
-        refuse_mixed_forms(data.held_out)
+        self.data = data = Data(cfg, encoder.task, layouts, self.encode, self.ask, identity)
         self.rewards = Rewards(cfg, encoder.task, data, scores=needs_scoring)
         data.check_columns(self.rewards.columns_read)
 
@@ -124,9 +123,9 @@ class Preferences:
             self.encoder.problem(row)
 
     def encode(self, row: Row) -> None:
-        if "chosen" in row:
+        if row.form == "pair":
             encode_pair(self.encoder, row)
-        elif "is_good" in row:  # kto.py's
+        elif row.form == "labelled":  # kto.py's
             self.encoder.finished(row, [row["completion"]])
         elif not row.get("scores"):
             self.encoder.problem(row)
@@ -139,7 +138,7 @@ class Preferences:
         if cfg.mode != "train" and (is_training or cfg.mode != "eval"):
             return rows[:0]
         if rows and not rows[0].replies:
-            is_from_file = is_training and "responses" in rows[0]
+            is_from_file = is_training and rows[0].form == "responses"
             made = self.kept_or_made(split, rows, model, pick)
             rows = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
             self.data.count(f"{split} pairs", rows, cfg.max_dropped if is_from_file else 1)
@@ -157,10 +156,10 @@ class Preferences:
         is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
         # No rank may look while another writes it.
         if all(gather([path.exists()])) and (cfg.mode == "train" or is_same_run):
-            return list(map(preference_row, read_rows(path)))
+            return in_form(list(read_rows(path)), pair_layout)
 
         say(f"making {split} pairs")
-        if "responses" in rows[0]:
+        if rows[0].form == "responses":
             groups = by_prompt(rows)  # one prompt's responses may be spread over several rows
             prompts = [group[0] for group in groups]
             mine = progress(shard(len(groups)), "scoring")
@@ -277,4 +276,5 @@ def pair_up(row: Row, pool: Pool, pick: Callable[..., Picks]) -> list[Row]:
             "rejected_ids": scored[rejected].get("ids"),
         }
         pairs.append(Row(columns | template_columns(row), row.where))
+        pairs[-1].form = "pair"
     return pairs

@@ -16,8 +16,9 @@ from typing import Any
 from torch import Tensor
 
 from plainloop.inputs.calls import call_all, wanted_by
+from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.column_layouts import verls_answer
-from plainloop.inputs.row import Row, as_messages
+from plainloop.inputs.row import Row
 from plainloop.models.messages import UserError, nearest, say
 from plainloop.models.sampler import Completion
 from plainloop.plumbing.plugins import blame, load_function
@@ -31,6 +32,7 @@ answers = importlib.import_module("plainloop.tasks.answers")
 TEXT_INPUTS = "completions completion_ids texts finished tool_calls".split()
 SHARED_INPUTS = "prompts rows trainer_state log_metric log_extra".split()
 GOLDS_CHECKED = 1000  # about this many, evenly spaced, stand for a large file's
+NO_ANSWER = "the answer is empty"
 LARGEST_REWARD = 1e18  # its square must still fit in a float32
 
 
@@ -78,9 +80,7 @@ class Rewards:
                     f"{label} needs the column {column}. Add it, or name other `rewards`"
                 )
         if functions and all(function in answers.BUILT_IN.values() for function in functions):
-            for row in rows:
-                if not row.first("answer"):
-                    raise row.error("the answer is empty")
+            data.drop(lambda row: "" if row.first("answer") or not scores(row) else NO_ANSWER)
         spaced = data.train[:: len(data.train) // GOLDS_CHECKED + 1]
         answers.check_golds([*spaced, *data.held_out], functions, cfg.max_dropped)
 

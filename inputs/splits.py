@@ -1,10 +1,10 @@
 """From a config to its training rows and its held-out rows. Every script's rows take this path:
 
-read       a file, a data set or the task gives rows of columns
-parse      the script finds its prompt, replies and answer among them
-encode     the script makes token ids of those, or drops the row
-count      what was dropped, cut or left unread is told, and too much of it is refused
-split      a tenth of the problems is held out
+read       a file, a dataset or the task gives rows of columns           file_formats.py
+lay out    the file's one layout finds the prompt, replies and answer    column_layouts.py
+encode     the script makes token ids of those                           encoding.py
+count      unusable rows are dropped, and too many refuse the file       dropped_rows.py
+split      a tenth of the problems is held out                           below
 """
 
 import inspect
@@ -12,23 +12,29 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from plainloop.common import batches, rng
-from plainloop.inputs import column_layouts as layouts
-from plainloop.inputs.cache import EARLIER, PROBLEM, Key, Table, cached
+from plainloop.inputs import stored_runs
+from plainloop.inputs.cache import EARLIER, NO_PROBLEM, PROBLEM, Key, Table, cached
+from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
+from plainloop.inputs.column_templates import KEY_OF, ColumnKeys, fields_of, fill
+from plainloop.inputs.dropped_rows import Tally, unread_fault
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
 from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.source import Source
 from plainloop.models.messages import UserError, say, warn
+from plainloop.plumbing.config import RunConfig
 from plainloop.plumbing.folder import files_named, fingerprint
 from plainloop.plumbing.plugins import ROOT, users_code
 from plainloop.plumbing.settings import marked
 
 A_FEW = 4  # the rows that mode=sample answers, if it is given none
 KEYS = {"train": "data", "eval": "eval_data", "test": "test_data"}  # that name each split's rows
-TEMPLATES = ("prompt_template", "completion_template")
 
 
 def prompt_key(row: Row) -> str:
@@ -44,9 +50,9 @@ class Data:
 
     def __init__(
         self,
-        cfg: Any,
+        cfg: RunConfig,
         task: Any,
-        parse: Callable[[Row], Row] = layouts.prompt_row,
+        layouts: Layouts = prompt_layout,
         encode: Callable[[Row], None] = as_it_is,
         ask: Callable[[Row], None] | None = None,  # in its place, for a row that is to be answered
         made_with: Any = None,  # whatever else those depend on, such as the tokenizer
@@ -56,24 +62,33 @@ class Data:
     ) -> None:
         self.cfg = cfg
         self.task = task
-        self.parse = parse
-        self.encode = as_it_is if cfg.mode == "sample" else encode
+        self.layouts = layouts
+        self.only_asks = cfg.mode == "sample"
+        self.encode = as_it_is if self.only_asks else encode
         self.made_with = made_with
         self.lines_as = lines_as
         self.same = same
+        # Not every script has all of these keys.
+        given = vars(cfg)
+        self.names: dict[str, str] = {split: given.get(key, "") for split, key in KEYS.items()}
+        named = {key: given.get(key, "") for key in KEY_OF.values()}
+        self.keys = ColumnKeys(**named, needs_reply=not self.only_asks)
 
         self.train = Table.of([], same)
         self.held_out: list[Row] = []
         self.test: list[Row] = []
-        self.examples: list[Row] = []  # the first row of each kind, which stands for the others
-        self.counts: dict[str, dict[str, int]] = {}  # for the run folder
-        if cfg.mode == "sample":
-            self.asked = self.examples = [self.finish(row, ask or encode) for row in self.to_ask()]
-            self.held_out = [row for row in self.asked if not row.dropped]
+        self.examples: list[Row] = []  # the first usable row of each kind, for all of that kind
+        self.tally = Tally(cfg.cuts_on_purpose)
+        self.counts = self.tally.counts  # for the run folder
+        self.counted: dict[str, Table] = {}  # all the rows of each source whose losses matter
+        self.differences: list[str] = []  # see stored_runs.py
+        if self.only_asks:
+            self.asked = [self.finish(row, ask or encode) for row in self.to_ask()]
+            self.held_out = self.examples = [row for row in self.asked if not row.dropped]
             self.count("rows to answer", Table.of(self.asked, same), most=1)
         elif cfg.mode != "export":
             train, held_out = self.split()
-            if with_test and (held_out or cfg.test_data):
+            if with_test and (held_out or self.names["test"]):
                 train, test = self.split_test(train, held_out)
                 self.test = list(test.usable())
             self.train = train.usable()
@@ -100,7 +115,7 @@ class Data:
         cfg = self.cfg
         if cfg.mode == "eval" and has_new_rows(cfg):
             return train, held_out  # they are the ones that the user asks about
-        if cfg.test_data:
+        if self.names["test"]:
             test = self.table("test")
             warn_of_leaks(train, test, "test_data")
             return train, test
@@ -129,11 +144,12 @@ class Data:
         """For mode=sample: `prompt`, or all of eval_data, or a few held-out rows."""
         cfg = self.cfg
         if cfg.prompt:  # it fills a template that has only one gap
-            template = getattr(cfg, "prompt_template", "")
-            gaps = dict.fromkeys(layouts.fields_of(template), cfg.prompt)
+            template = self.keys.prompt_template
+            gaps = dict.fromkeys(fields_of(template), cfg.prompt)
             row = Row(gaps if len(gaps) == 1 else {}, "prompt")
-            row.put(prompt=layouts.fill(template, row) if row else cfg.prompt)
-            return [self.prepare(row)]
+            row.put(prompt=fill(template, row) if row else cfg.prompt)
+            columns = Columns([row], replace(self.keys, prompt_template=""))
+            return [FileLayout(self.layouts, columns).apply(row)]
         if cfg.eval_data:
             return self.table("eval")
         train, held_out = self.split()
@@ -146,133 +162,119 @@ class Data:
         """The "train", "eval" or "test" rows: those of its file, or else the task's."""
         cfg = self.cfg
         key = KEYS[split]
-        if name := getattr(cfg, key):
-            table = cached(self.recipe(key), self.keyed(split), self.prepare, self.same)
+        name = self.names[split]
+        source = Source(partial(self.read, split), self.layouts, self.keys, of_task=not name)
+        lay_out = source.lay_out
+        if cfg.predates_row_rules:
+            lay_out = partial(stored_runs.lay_out_alone, source)
+
+        def prepare(row: Row) -> Row:
+            return self.finish(lay_out(row), self.encode)
+
+        if name:
+            rows = source.rows(if_none=f"{key}: {name} has no rows")
+            table = cached(self.recipe(split), rows, prepare, self.same)
+            say(f"{key}: {table[0].layout}")
         else:
-            table = Table.of(list(map(self.prepare, self.keyed(split))), self.same)
-        self.examples += [row for row, _ in table.kinds()]
+            rows = source.rows(if_none="task: rows('train') is empty" if split == "train" else "")
+            table = Table.of(list(map(prepare, rows)), self.same)
+        self.examples += [row for row, _ in table.kinds() if not row.dropped]
         if cfg.mode == "train" or (cfg.mode == "eval" and split != "train"):
-            self.count(f"rows of {key}" if name else f"{split} rows", table, cfg.max_dropped)
+            noun = f"rows of {key}" if name else f"{split} rows"
+            self.counted[noun] = table
+            self.count(noun, table, cfg.max_dropped)
         return table
 
-    def recipe(self, key: str) -> list[Any]:
+    def recipe(self, split: str) -> list[Any]:
         """All that decides a file's encoded rows. If any of it changes, they are encoded again."""
         cfg = self.cfg
-        name = getattr(cfg, key)
-        source = [key, name, files_named(name), fingerprint(name), cfg.run_folder.revision(name)]
+        name = self.names[split]
+        source = [split, name, files_named(name), fingerprint(name), cfg.run_folder.revision(name)]
         script = inspect.getfile(type(cfg))
         code = [str(ROOT / "inputs/*.py"), str(ROOT / "models/tokenizer.py"), script]
-        keys = {key: getattr(cfg, key) for key in sorted(marked(cfg, "shaping"))}
-        options = [self.made_with, self.lines_as, cfg.mode == "sample", cfg.max_dropped < 1]
+        keys = {key: vars(cfg)[key] for key in sorted(marked(cfg, "shaping"))}
+        options = [self.made_with, self.lines_as, self.only_asks, cfg.predates_row_rules]
         return [source, list(map(fingerprint, code)), keys, options]
 
     def read(self, split: str) -> Iterator[Row]:
         cfg = self.cfg
         key = KEYS[split]
-        name = getattr(cfg, key)
+        name = self.names[split]
+        is_stored = cfg.predates_row_rules
         if name.startswith("hub:"):
-            return read_hub_rows(name, key, cfg.run_folder.revision(name), cfg.ignore_columns)
-        if name:  # the columns that the config names also tell where a table's header is
-            paths = layouts.fields_of("".join(getattr(cfg, key, "") for key in TEMPLATES))
-            paths.append(getattr(cfg, "answer_column", ""))
-            named = [path.split(".")[0] for path in paths if path]
-            return read_rows(name, key, named, self.lines_as, cfg.ignore_columns)
+            revision = cfg.run_folder.revision(name)
+            return read_hub_rows(name, key, revision, cfg.ignore_columns, is_stored)
+        if name:
+            named = self.keys.columns()
+            return read_rows(name, key, named, self.lines_as, cfg.ignore_columns, is_stored)
 
         if not hasattr(self.task, "rows"):
             raise UserError("there is nothing to train on: set data, or a task with a rows()")
         with users_code(f"task: rows({split!r}) failed:"):
             made = enumerate(self.task.rows(split), start=1)
             rows = [Row(values, f"{self.task.__file__}, {split} row {n}") for n, values in made]
-        for row in rows:
-            row.used.update(row)  # a task knows what its own columns are for
         return iter(rows if split == "train" else rows[: cfg.eval_size])
 
-    def keyed(self, split: str) -> Iterator[Row]:
-        """The rows, with the config's templates and answer_column applied."""
-        cfg = self.cfg
-        for key in TEMPLATES:
-            if getattr(cfg, key, "") and not layouts.fields_of(getattr(cfg, key)):
-                raise UserError(f"{key} must name a column, as in {{question}}")
-        template = getattr(cfg, "prompt_template", None)  # the audio scripts have no such keys
-        as_letter = False
-        if template and cfg.mode != "sample":
-            as_letter = layouts.answers_are_indices(self.read(split), template, cfg.answer_column)
-
-        row = None
-        for row in self.read(split):
-            if cfg.mode == "sample":
-                as_written = {ours: written for written, ours in row.spelled.items()}
-                row.given = {as_written.get(name, name): row[name] for name in row}
-            if template is not None:
-                layouts.apply_keys(cfg, row, as_letter)
-            yield row
-        key = KEYS[split]
-        if row is None and getattr(cfg, key):
-            raise UserError(f"{key}: {getattr(cfg, key)} has no rows")
-        if row is None and split == "train":
-            raise UserError("task: rows('train') is empty")
-        if as_letter:
-            say("the answers are indices of the options, so 0 is read as A, 1 as B, and so on")
-
-    def prepare(self, row: Row) -> Row:
-        return self.finish(self.parse(row), self.encode)
-
     def finish(self, row: Row, encode: Callable[[Row], None]) -> Row:
+        """Encode a row. Whatever is wrong with it, here it is dropped."""
+        drops_faulty = not self.cfg.predates_row_rules
+        is_lost = row.dropped or (row.faults and drops_faulty)
         try:
-            encode(row)
+            if not is_lost:
+                encode(row)
         except Dropped as why:
-            row.dropped = str(why)
+            row.drop(why)
         except ValueError as error:  # from the chat template
-            raise row.error(str(error)) from None
-
-        # A row that would teach something else than it says stops the run, unless that is allowed.
-        if row.faults and self.cfg.max_dropped < 1:
-            raise row.error(row.faults[0])
-        row.notes += [f"with this fault: {fault}" for fault in row.faults]
-        row.faults = []
+            row.dropped = str(error)
+        if row.faults and drops_faulty and not row.dropped:
+            row.dropped = row.faults[0]
         return row
 
     # ----------------------------------------------------------------------------------------------
-    # What the user is told
+    # Dropping and counting
 
     def count(self, noun: str, table: Table, most: float) -> None:
-        """5,000 rows that have suffered alike make one line. Over a share of `most` is refused."""
-        counts: Counter[str] = Counter()
-        firsts: dict[str, str] = {}
-        lost = 0
-        for row, numbers in table.kinds():
-            events = [f"dropped: {row.dropped}"] if row.dropped else dict.fromkeys(row.notes)
-            for event in events:
-                counts[event] += len(numbers)
-                firsts.setdefault(event, row.where)
-            if any(event.startswith(("dropped", "cut")) for event in events):
-                lost += len(numbers)
+        """Tell of the rows that were dropped or cut. Over a share of `most` is refused."""
+        if self.cfg.predates_row_rules:  # its losses were accepted when it began
+            self.differences += stored_runs.differences(table)
+            most = 1
+        self.tally.count(noun, table, most)
 
-        self.counts[noun] = {"read": len(table), **counts}
-        lines = [f"{counts[event]} {event} (the first at {firsts[event]})" for event in counts]
-        if table and not table.usable():
-            raise UserError(f"none of the {len(table)} {noun} is usable: {'; '.join(lines)}")
-        # One blank cell is a slip, however short the file is.
-        if lost > most * len(table) and not (lost == 1 and "is empty (" in str(lines)):
-            raise UserError(
-                f"of {len(table)} {noun}, {'; '.join(lines)}. That is more than "
-                f"max_dropped={most:g} of them. Mend the cause, or raise max_dropped"
-            )
-        for line in lines:
-            warn(f"of {len(table)} {noun}, {line}")
+    def drop(self, why: Callable[[Row], str]) -> None:
+        """Drop more rows, for a cause that shows only once the rewards are known.
+
+        `why` gives the reason or "". It may ask which columns a row fills, but not with what.
+        """
+        if not any(map(why, self.examples)):
+            return
+        for noun, table in self.counted.items():
+            self.counted[noun] = table.dropping(why)
+            self.count(noun, self.counted[noun], self.cfg.max_dropped)
+        self.train = self.train.dropping(why).usable()
+        for rows in (self.held_out, self.test, self.examples):
+            rows[:] = [row for row in rows if not why(row)]
+        self.check_sizes()
 
     def check_columns(self, also_read: Collection[str] = ()) -> None:
-        """Name the columns that nothing reads, and refuse if the model would need one."""
+        """Name the columns that nothing reads. A row whose reply depends on one is dropped."""
+        if self.only_asks:
+            return
         unread: dict[str, Row] = {}  # with the first row that has each
         for row in self.examples:
-            read = row.used.union(also_read, map(row.spelled.get, also_read))
-            for name in filter(row.first, row.keys() - read):
-                unread.setdefault(name, row)
-        for name, row in sorted(unread.items()):
-            fault = layouts.unread_fault(self.cfg, row, name)
-            if fault and self.cfg.max_dropped < 1 and self.cfg.mode != "sample":
-                raise row.error(f"{fault}, set ignore_columns=[{name}]")
-        if unread and self.cfg.mode != "sample":
+            read = {*also_read, *map(row.spelled.get, also_read)}
+            for name in row.unread:
+                if name not in read:
+                    unread.setdefault(name, row)
+
+        has_template = bool(self.keys.prompt_template)
+        faults = {name: unread_fault(row, name, has_template) for name, row in unread.items()}
+        faults = {name: fault for name, fault in faults.items() if fault}
+        if self.cfg.predates_row_rules:
+            self.differences += [f"{unread[name].where}: {faults[name]}" for name in faults]
+        else:
+            self.drop(lambda row: next((faults[name] for name in row.unread if name in faults), ""))
+            unread = {name: row for name, row in unread.items() if name not in faults}
+        if unread:
             warn(
                 f"{unread[min(unread)].where}: nothing reads the column "
                 f"{' or '.join(sorted(unread))}. prompt_template can show a column to the model"
@@ -294,7 +296,7 @@ class Data:
         return lines
 
 
-def has_new_rows(cfg: Any) -> bool:
+def has_new_rows(cfg: RunConfig) -> bool:
     """Does eval_data name other rows than those that the run held out?"""
     is_the_runs = cfg.run_folder.has_run() and "eval_data" not in cfg.run_folder.changed_keys()
     return bool(cfg.eval_data) and not is_the_runs
@@ -312,7 +314,8 @@ def with_chats_joined(rows: Table) -> Table:
     that goes on in several ways, such as "Hi", is only a common opening, and joins nothing.
     """
     index = np.array(rows.index)
-    goes_on = np.isin(index[:, EARLIER], index[:, PROBLEM])
+    has_prompt = index[:, PROBLEM] != NO_PROBLEM
+    goes_on = np.isin(index[:, EARLIER], index[has_prompt, PROBLEM])
     earlier = dict(index[goes_on][:, [PROBLEM, EARLIER]].tolist())
     ways_on = Counter(earlier.values())
 
@@ -330,11 +333,12 @@ def hold_out(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, 
 
     Rows that share a prompt stay together, or the held-out ones would have been trained on.
     """
+    rows = rows[rows.index[:, PROBLEM] != NO_PROBLEM]
     problems = rows.index[:, PROBLEM]
     _, firsts = np.unique(problems, return_index=True)
     distinct = problems[np.sort(firsts)]  # in the file's order
     a_tenth = max(len(distinct) // 10, 1)
-    count = min(most, a_tenth, len(distinct) - 1)
+    count = min(most, a_tenth, max(len(distinct) - 1, 0))
     picked = rng(0, purpose).permutation(len(distinct))[:count]
     is_held = np.isin(problems, distinct[picked])
     return rows[~is_held], rows[is_held]
@@ -345,5 +349,5 @@ def is_among(rows: Table, others: Table) -> np.ndarray:
 
 
 def warn_of_leaks(train: Table, held: Table, key: str) -> None:
-    if leaked := len(set(held.index[is_among(held, train), PROBLEM])):
+    if leaked := len(set(held.index[is_among(held, train), PROBLEM]) - {NO_PROBLEM}):
         warn(f"{leaked} prompts of {key} are also trained on, so its scores will flatter the model")

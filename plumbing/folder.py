@@ -141,6 +141,10 @@ class RunFolder:
         """False for a stored run that began with the plain defaults, and so must keep them."""
         return self.record().get("job_defaults", not self.has_run())
 
+    def has_row_rules(self) -> bool:
+        """False for a stored run whose rows were read one by one: see inputs/stored_runs.py."""
+        return self.record().get("row_rules", not self.has_run())
+
     def values_before_keys(self) -> dict[str, Any]:
         """What a stored run had in place of the keys that it does not name."""
         record = self.record()
@@ -241,6 +245,7 @@ class RunFolder:
         sources = [getattr(self.cfg, key) for key in marked(self.cfg, "contents")]
         record["revisions"] = {name: self.revision(name) for name in filter(self.revision, sources)}
         record["job_defaults"] = self.has_job_defaults()
+        record["row_rules"] = self.has_row_rules()
         before = self.read_record()
         if not self.has_run() and any(before.get(part) != record[part] for part in record):
             for name in made_early:  # an attempt with other settings has left them

@@ -16,6 +16,8 @@ from forks import TORCHRUN, forked
 from plainloop import common
 from plainloop.inputs import file_formats
 from plainloop.inputs.calls import Session
+from plainloop.inputs.column_layouts import in_form, prompt_layout
+from plainloop.inputs.row import Row
 from plainloop.models import sampler
 from plainloop.models.audio import sampler as flow
 from plainloop.models.decoder import LM
@@ -88,7 +90,7 @@ def refusal(function, *args):
 
 def data_of(rows):
     """A stand-in for a script's Data, for `Rewards`."""
-    return SimpleNamespace(examples=rows, train=rows, held_out=[])
+    return SimpleNamespace(examples=rows, train=rows, held_out=[], drop=lambda why: None)
 
 
 def idle_run(script, out_dir, *overrides):
@@ -98,6 +100,11 @@ def idle_run(script, out_dir, *overrides):
 
 def read_rows(*args, **options):
     return list(file_formats.read_rows(*args, **options))
+
+
+def laid_out(rows, layouts=prompt_layout):
+    """The rows as one file's, in TRL's form."""
+    return in_form([Row(row, f"line {n}") for n, row in enumerate(rows, start=1)], layouts)
 
 
 def command(script, out_dir, *overrides, ranks=0):

@@ -31,7 +31,7 @@ import grpo
 import lm_dpo
 import plainloop
 import sft
-from plainloop.inputs import classifier, column_layouts, file_formats
+from plainloop.inputs import classifier, column_templates, file_formats
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Row
 from plainloop.inputs.sft_examples import load_examples
@@ -349,7 +349,7 @@ def test_a_cell_in_a_json_reply_stays_text_unless_it_spells_a_json_value():
     for cell, wanted in [*values.items(), *zip(texts, texts, strict=True)]:
         row = Row({"x": cell}, "here")
         row.from_table = True
-        reply = column_layouts.fill('{"x": {x}}', row, "completion_template")
+        reply = column_templates.fill('{"x": {x}}', row, "completion_template")
         assert reply == json.dumps({"x": wanted})
 
 
@@ -379,20 +379,23 @@ def taught(tmp_path, rows, *words):
 
 
 def test_a_label_does_not_stand_in_for_a_blank_reply_or_answer(tmp_path):
-    assert taught(tmp_path, "prompt,response,label\nq1,a,sales\nq2,,billing\n") == ["a"]
+    table = "prompt,response,label\nq1,a,sales\nq2,,billing\n"
+    assert taught(tmp_path, table, "max_dropped=0.5") == ["a"]
+    assert "is empty" in refusal(taught, tmp_path, "prompt,response,label\nq1,,sales\n")
     data = saved(tmp_path / "sums.csv", "question,answer,label\nq1,1,easy\nq2,,hard\n")
     words = [f"data={data}", "rewards={answer: 1}"]
-    assert "line 3: the answer is empty" in refusal(run, "grpo", tmp_path / "run", *words)
+    message = refusal(run, "grpo", tmp_path / "run", *words)
+    assert "the answer is empty" in message and "line 3" in message
 
 
 @pytest.mark.parametrize("column", ["answer", "label"])
 def test_indices_become_letters_as_floats_beside_a_gap_and_in_a_template(column, tmp_path):
     rows = [{"question": f"q{i}", "choices": ["x", "y"], column: i} for i in (0.0, None, 1.0)]
-    shown = "prompt_template={question} {choices}"
-    assert taught(tmp_path, rows, shown) == ["A", "B"]
-    assert taught(tmp_path, [{"label": 0} | row for row in rows], shown) == ["A", "B"]
+    words = ["prompt_template={question} {choices}", "max_dropped=0.4"]
+    assert taught(tmp_path, rows, *words) == ["A", "B"]
+    assert taught(tmp_path, [{"label": 0} | row for row in rows], *words) == ["A", "B"]
     reply = f"completion_template=It is {{{column}}}."
-    assert taught(tmp_path, rows[::2], shown, reply) == ["It is A.", "It is B."]
+    assert taught(tmp_path, rows, *words, reply) == ["It is A.", "It is B."]
 
 
 def test_a_template_on_pairs_is_followed_or_refused(tmp_path):
@@ -504,7 +507,7 @@ def test_kto_reads_a_weight_unless_it_is_told_to_ignore_it(tmp_path):
 def test_gold_with_a_tools_result_in_it_is_refused(tmp_path):
     rows = [{"prompt": "1+2=", "completion": "<calc>1+2<stop>3<stop>3"}]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "inject_gold=true"]
-    assert "line 1: inject_gold would teach" in refusal(run, "grpo", tmp_path / "run", *words)
+    assert "dropped: inject_gold would teach" in refusal(run, "grpo", tmp_path / "run", *words)
 
 
 @pytest.mark.slow

@@ -77,14 +77,15 @@ def test_a_prompt_that_looks_like_a_header_loses_no_line(tmp_path):
     assert prompts(tmp_path / "a.txt") == lines
 
 
-def test_a_header_may_be_known_by_the_callers_columns(tmp_path):
-    (tmp_path / "a.csv").write_text("Body;Ask\nx;y\nthe;question\n")
-    assert read_rows(tmp_path / "a.csv", columns=["Ask"])[0] == {"body": "x", "ask": "y"}
+def test_a_txt_file_is_a_table_if_a_key_names_one_of_its_columns(tmp_path):
+    (tmp_path / "a.txt").write_text("Body;Ask\nx;y\nthe;question\n")
+    assert read_rows(tmp_path / "a.txt", columns=["Ask"])[0] == {"body": "x", "ask": "y"}
+    assert prompts(tmp_path / "a.txt") == ["Body;Ask", "x;y", "the;question"]
 
 
 def test_what_a_table_leaves_unread_is_named(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("Title\n,prompt,\n0,a,\n1,b,note\n2,c,note\n")
-    assert prompts(tmp_path / "a.csv") == ["a", "b", "c"]
+    (tmp_path / "a.csv").write_text("Title\n,prompt,\n0,a,\n1,b,note\n2,c,note\n3,d,\n4,e,\n5,f,\n")
+    assert prompts(tmp_path / "a.csv") == list("abcdef")
     shown = capsys.readouterr()
     assert "line 2 is the header" in shown.out
     assert shown.err.count("no name") == 1 and "line 4" in shown.err

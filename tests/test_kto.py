@@ -2,13 +2,21 @@
 
 import pytest
 import torch
-from helpers import assert_same_gradient, gradients, lines, logged, refusal, run, write_rows
+from helpers import (
+    assert_same_gradient,
+    gradients,
+    laid_out,
+    lines,
+    logged,
+    refusal,
+    run,
+    write_rows,
+)
 from test_structure import pasted
 from test_trl import SETTINGS, base_as_reference, trl_step  # noqa: F401
 
 from plainloop import common
-from plainloop.inputs.dpo_pairs import labelled_row
-from plainloop.inputs.row import Row
+from plainloop.inputs.pair_layouts import kto_layout
 
 USER = {"role": "user", "content": "hi"}
 REPLY = {"role": "assistant", "content": "yo"}
@@ -32,15 +40,16 @@ def test_the_rows_that_the_docstring_works_by_hand():
     ],
 )
 def test_layouts(row, expected):
-    parsed = labelled_row(Row(row, "here"))
-    assert (parsed["prompt"], parsed["completion"], parsed["is_good"]) == expected
+    [parsed] = laid_out([row], kto_layout)
+    assert (parsed["prompt"], parsed["completion"], parsed["label"]) == expected
 
 
 @pytest.mark.parametrize("label", [{"label": "maybe"}, {"label": None}, {"label": 3}, {}])
 def test_a_label_that_is_neither_good_nor_bad_is_refused_by_line(label, tmp_path):
     rows = [{"prompt": "a", "completion": "b"} | one for one in ({"label": True}, label)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    assert "line 2: label is" in refusal(run, "kto", tmp_path / "run", f"data={data}")
+    message = refusal(run, "kto", tmp_path / "run", f"data={data}")
+    assert "label is neither" in message and "line 2" in message
 
 
 def test_a_pair_is_a_good_and_a_bad_row_and_the_margin_rises(tmp_path):

@@ -11,6 +11,7 @@ from helpers import (
     assert_same_gradient,
     call,
     gradients,
+    laid_out,
     lines,
     logged,
     outcome,
@@ -22,9 +23,8 @@ from helpers import (
 import lm_dpo
 from lm_dpo import Config, pick_pairs
 from plainloop.inputs import batching, preferences
-from plainloop.inputs.dpo_pairs import preference_row
+from plainloop.inputs.pair_layouts import preference_layout
 from plainloop.inputs.preferences import Preferences
-from plainloop.inputs.row import Row
 from plainloop.models import loading
 from plainloop.models.messages import UserError
 from plainloop.models.tokenizer import CharTokenizer
@@ -80,9 +80,9 @@ def test_weights_are_exact_at_any_batch_size(tmp_path, monkeypatch):
 @pytest.mark.parametrize("bad", [None, -1, math.inf, math.nan, "heavy", True])
 def test_a_bad_weight_is_refused_by_line(bad, tmp_path):
     rows = [pair | {"weight": bad if i == 2 else 1} for i, pair in enumerate(PAIRS)]
-    assert "rows.jsonl, line 3: weight" in refusal(
-        run, "lm_dpo", tmp_path / "run", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"
-    )
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    message = refusal(run, "lm_dpo", tmp_path / "run", f"data={data}")
+    assert "1 dropped: weight must" in message and "rows.jsonl, line 3" in message
 
 
 def test_the_reference_is_not_asked_again_in_later_epochs(tmp_path, monkeypatch):
@@ -296,14 +296,15 @@ def test_pairs_from_scored_responses_in_either_form(tmp_path):
     ],
 )
 def test_preference_formats(row, expected):
-    parsed = preference_row(Row(row, "here"))
+    [parsed] = laid_out([row], preference_layout)
     assert (parsed["prompt"], parsed["chosen"], parsed["rejected"]) == expected
 
 
 def test_an_implicit_prompt_ends_at_the_last_shared_marker():
     prompt = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant:"
     chosen, rejected = " I think so.\n\nHuman: and?\n\nAssistant: more", " I think not."
-    parsed = preference_row(Row({"chosen": prompt + chosen, "rejected": prompt + rejected}, "here"))
+    row = {"chosen": prompt + chosen, "rejected": prompt + rejected}
+    [parsed] = laid_out([row], preference_layout)
     assert (parsed["prompt"], parsed["chosen"], parsed["rejected"]) == (prompt, chosen, rejected)
 
 

@@ -3,11 +3,10 @@
 import random
 
 import pytest
-from helpers import data_of, refusal
+from helpers import data_of, laid_out, refusal
 
 from plainloop.inputs.cache import Table
 from plainloop.inputs.calls import Session
-from plainloop.inputs.column_layouts import prompt_row
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import hold_out, prompt_key
@@ -107,7 +106,7 @@ def test_held_out_prompts_are_in_neither_training_nor_the_warm_start(name):
 
 def score(tmp_path, source, rows, weights=None):
     (tmp_path / "r.py").write_text(source)
-    rows = [prompt_row(Row(row, f"line {n}")) for n, row in enumerate(rows, 1)]
+    rows = laid_out(rows)
     cfg = RunConfig(
         rewards={
             f"{tmp_path}/r.py:{name}": weight for name, weight in (weights or {"f": 1}).items()
@@ -172,7 +171,7 @@ def test_the_usual_column_names():
         ({"prompt": str([user]), "target": "4"}, [user]),
         ({"prompt": "q", "system": "s", "answer": "4"}, [{"role": "system", "content": "s"}, user]),
     ]:
-        parsed = prompt_row(Row(row, "here"))
+        [parsed] = laid_out([row])
         assert (parsed["prompt"], parsed["answer"]) == (prompt, "4")
 
 

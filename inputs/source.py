@@ -1,0 +1,67 @@
+"""The rows of one file, folder of shards or task, with the layout that its first rows give it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, usual_answer
+from plainloop.inputs.column_templates import ColumnKeys, answers_are_indices, option_count
+from plainloop.inputs.row import Row
+from plainloop.models.messages import UserError, say
+
+FIRST_ROWS = 1000
+FIRST_CHARACTERS = 32 << 20  # fewer rows will do if they are this long: they are held in memory
+
+
+@dataclass
+class Source:
+    read: Callable[[], Iterator[Row]]
+    layouts: Layouts
+    keys: ColumnKeys
+    of_task: bool
+    layout: FileLayout = field(init=False)  # chosen when `rows` gives its first
+
+    def rows(self, if_none: str) -> Iterator[Row]:
+        """Nothing is read until the first is asked for, since the cache may have them all."""
+        rest = self.read()
+        first = first_rows(rest)
+        if not first and if_none:
+            raise UserError(if_none)
+        if first:
+            self.choose_layout(first)
+        yield from itertools.chain(first, rest)
+
+    def choose_layout(self, first: list[Row]) -> None:
+        readable = [row for row in first if not row.dropped]
+        if not readable:
+            raise first[0].unusable(first[0].dropped, first[0].detail)
+        if path := self.index_column(Columns(readable, self.keys)):
+            say("the answers are indices of the options, so 0 is read as A, 1 as B, and so on")
+            self.keys = replace(self.keys, index_column=path)
+        self.layout = FileLayout(self.layouts, Columns(readable, self.keys, self.of_task))
+
+    def index_column(self, columns: Columns) -> str:
+        """Where the answers are, if prompt_template lists options and they are indices of those."""
+        template = self.keys.prompt_template
+        path = self.keys.answer_column or usual_answer(columns)
+        if not (template and path and self.keys.needs_reply):
+            return ""
+        has_options = columns.mostly(lambda row: option_count(row, template))
+        return path if has_options and answers_are_indices(self.read(), template, path) else ""
+
+    def lay_out(self, row: Row) -> Row:
+        if not self.keys.needs_reply:  # its answer is written beside its columns
+            as_written = {ours: written for written, ours in row.spelled.items()}
+            row.given = {as_written.get(name, name): value for name, value in row.items()}
+        return self.layout.apply(row)
+
+
+def first_rows(rows: Iterator[Row]) -> list[Row]:
+    first = []
+    characters = 0
+    for row in itertools.islice(rows, FIRST_ROWS):
+        first.append(row)
+        characters += len(str(row))
+        if characters > FIRST_CHARACTERS:
+            break
+    return first
