@@ -267,6 +267,7 @@ def sync_gradients(params: list[Any]) -> None:
 # The command line. All above this line needs only common.py and models/. To paste this script into
 # your own project, take that part and write another `main`: see docs/python.md.
 
+from plainloop.inputs.dataset import Reader
 from plainloop.inputs.examples import examples_of
 from plainloop.models.devices import pick_device
 from plainloop.models.loading import TuningKeys
@@ -301,7 +302,8 @@ def main(cfg: Config) -> Record:
     if cfg.mode != "sample":
         check_teacher(job, cfg.teacher)
     tokenizer = job.tokenizer
-    data = job.read(encode=job.encoder.problem, made_with=[tokenizer.identity, tokenizer.context])
+    made_with = [tokenizer.identity, tokenizer.context]
+    data = job.read(Reader(job.task, encode=job.encoder.problem, made_with=made_with))
     rewards = job.rewards(default="")
     data.check_columns(rewards.columns_read)
     setup = Setup(tokenizer, examples_of(data.train), examples_of(data.held_out), rewards)
@@ -315,7 +317,7 @@ def main(cfg: Config) -> Record:
         student = job.trained_model()
         return job.report(*evaluate(cfg, student, load_teacher(job, cfg.teacher), setup))
 
-    job.encoder.show(data.train)
+    job.show_first_row(data.train)
     with job.training():
         student = job.starting_model()
         teacher = load_teacher(job, cfg.teacher)

@@ -95,7 +95,7 @@ def kto_loss(
 
 
 # --------------------------------------------------------------------------------------------------
-# Training. A row is an Example with `prompt_ids`, one reply in `replies`, and the column "is_good".
+# Training. A row is an Example with `prompt_ids`, one reply in `replies`, and the column "label".
 
 
 @dataclass
@@ -183,7 +183,7 @@ def accumulate_gradient(
         batch = [rows[i] for i in places]
         logp = common.reply_logprobs(model, batch)[:, 0]  # (B,)
         before = ref_logp[places].to(logp)
-        is_good = torch.tensor([row.columns["is_good"] for row in batch], device=logp.device)
+        is_good = torch.tensor([row.columns["label"] for row in batch], device=logp.device)
         losses = kto_loss(
             logp, before, is_good, z, cfg.beta, cfg.desirable_weight, cfg.undesirable_weight
         )
@@ -216,7 +216,7 @@ def mismatched(rows: list[Example], max_length: int) -> list[Example]:
 def as_text(tokenizer: Tokenizer, row: Example) -> Record:
     """A row as the model saw it: after the chat template and any cut."""
     prompt, reply = map(tokenizer.decode, row.sequences)
-    return {"prompt": prompt, "completion": reply, "is_good": row.columns["is_good"]}
+    return {"prompt": prompt, "completion": reply, "is_good": row.columns["label"]}
 
 
 def margins(cfg: TrainConfig, records: list[Record]) -> Record:
@@ -284,8 +284,9 @@ def sync_gradients(params: list[Any]) -> None:
 # The command line. All above this line needs only common.py and models/. To paste this script into
 # your own project, take that part and write another `main`: see docs/python.md.
 
-from plainloop.inputs.dpo_pairs import labelled_row, unpaired
+from plainloop.inputs.dpo_pairs import unpaired
 from plainloop.inputs.examples import examples_of
+from plainloop.inputs.pair_layouts import kto_layout
 from plainloop.inputs.preferences import weighted_examples
 from plainloop.models.devices import pick_device
 from plainloop.plumbing.launch import launch
@@ -308,7 +309,7 @@ def main(cfg: Config) -> Record:
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
-    job.read_preferences(labelled_row)
+    job.read_preferences(kto_layout)
     if cfg.mode == "sample":
         return job.show(job.answer(job.trained_model()))
     if cfg.mode == "eval":

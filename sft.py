@@ -273,9 +273,10 @@ def sync_gradients(params: list[Any]) -> None:
 # The command line. All above this line needs only common.py and models/. To paste this script into
 # your own project, take that part and write another `main`: see docs/python.md.
 
+from plainloop.inputs.dataset import Data
 from plainloop.inputs.examples import OnDemand, examples_of
 from plainloop.inputs.row import Row
-from plainloop.inputs.sft_examples import load_examples
+from plainloop.inputs.sft_examples import sft_reader
 from plainloop.models.devices import pick_device
 from plainloop.models.loading import TuningKeys
 from plainloop.plumbing.language import LanguageJob, LMConfig
@@ -307,6 +308,16 @@ class Config(TrainConfig, TuningKeys, LMConfig):
             raise UserError("rewards: sft.py has no rewards. It learns from the rows' own replies")
 
 
+def read_chats(cfg: Config, job: LanguageJob) -> Data:
+    reader = sft_reader(job.encoder, None if cfg.data else job.task, cfg.eval_size)
+    if cfg.mode == "sample" and job.has_new_rows():
+        reader.lines_as = "prompt"  # otherwise a line of plain text is text to learn
+    data = job.read(reader)
+    data.check_columns()
+    job.show_first_row(data.train)
+    return data
+
+
 def as_chat(row: Row) -> Chat:
     tokens = [*row.prompt_ids, *row.replies[0]]
     by_assistant = [False] * len(row.prompt_ids) + list(map(bool, row.taught))
@@ -320,7 +331,7 @@ def main(cfg: Config) -> Record:
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
-    job.data = data = load_examples(job.encoder)
+    data = read_chats(cfg, job)
     if cfg.mode == "sample":
         model = job.trained_model()
         write = common.writer(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from plainloop.inputs.column_layouts import Columns, Form, Layout
 from plainloop.inputs.row import Row
 from plainloop.models.messages import warn
 
@@ -27,22 +28,26 @@ def timed_prompt(phrases: list[dict[str, Any]]) -> str:
     return " ".join(sentences)
 
 
-def caption_row(row: Row) -> Row:
-    """Give the row a `prompt`, from whichever of the three columns it has."""
-    column = row.first("prompt", "caption", "phrases")
-    prompt = row.get(column)
-    if column == "phrases":
-        row["phrases"] = row.decoded("phrases")
-        try:
-            prompt = timed_prompt(row["phrases"])
-        except (KeyError, TypeError, ValueError):
-            raise row.error(f"phrases must be like {PHRASES_EXAMPLE}, in seconds") from None
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise row.error(
-            f"no prompt: one of prompt, caption or phrases must have text. It has {', '.join(row)}"
-        )
-    row["prompt"] = prompt
-    return row
+def caption_layout(columns: Columns) -> Layout:
+    """The prompts are in whichever of the three columns the file has."""
+    column = columns.first("prompt", "caption", "phrases")
+    if not column:
+        problem = "no prompt: one of prompt, caption or phrases must have text"
+        raise columns.error(problem, "Rename the one that has the prompts")
+
+    def convert(row: Row) -> Form:
+        prompt = row.get(column)
+        if column == "phrases":
+            row["phrases"] = row.decoded("phrases")
+            try:
+                prompt = timed_prompt(row["phrases"])
+            except (KeyError, TypeError, ValueError):
+                raise row.unusable(f"phrases must be like {PHRASES_EXAMPLE}, in seconds") from None
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise row.unusable(f"no prompt: {column} is empty, or is not text")
+        return {"prompt": prompt}
+
+    return Layout("prompt", {"prompt": [column]}, convert)
 
 
 def check_words(model: Any, rows: Iterable[Row]) -> None:

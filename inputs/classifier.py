@@ -6,12 +6,11 @@ reply.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.encoding import Encoder, PromptKeys
 from plainloop.inputs.hub_classifier import HubClassifier
 from plainloop.inputs.row import Row
 from plainloop.models import batching, hub, loading, saving
@@ -21,16 +20,6 @@ from plainloop.models.devices import compute_dtype
 from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
-
-
-@dataclass
-class PromptsAsTrained:
-    """The keys that shaped a reward model's prompts. The policy's template is applied already."""
-
-    chat: str = "auto"
-    system_prompt: str = ""
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    prompt_template: str = ""
 
 
 @retried_if_out_of_memory
@@ -75,9 +64,10 @@ def as_reward(
             return lambda rows, texts: classifier.score([row["prompt"] for row in rows], texts)
 
         base, own_adapter = hub.base_and_adapter(source)
+        # It reads a prompt as it did in training. The policy's prompt_template is applied already.
         trained = hub.prompt_keys(source)
         names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
-        prompts = PromptsAsTrained(**{key: trained[key] for key in names})
+        prompts = PromptKeys(**{key: trained[key] for key in names})
         encoder = Encoder(prompts, loading.load_tokenizer(base, own_adapter))
         model = loading.load_model(
             base, device, adapter=own_adapter, dtype=dtype, with_score=True, only_scores=True

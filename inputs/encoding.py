@@ -5,18 +5,24 @@ run would look healthy. So we look for each part of a row in its rendering, and 
 as the model will read it.
 """
 
+import copy
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from plainloop.inputs.column_layouts import fill, system_text, template_columns
+from plainloop.inputs.chat_messages import as_messages, template_columns, text_or_messages, untaught
+from plainloop.inputs.column_layouts import system_text
+from plainloop.inputs.column_templates import fill
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
-from plainloop.inputs.row import Dropped, Row, as_messages, text_or_messages
+from plainloop.inputs.row import Dropped, Row
+from plainloop.models.key_types import Sampling, Shaping
 from plainloop.models.messages import say
 from plainloop.models.tokenizer import (
     Arguments,
     Messages,
+    Tokenizer,
     said,
     split_reasoning,
     split_reply_start,
@@ -25,16 +31,35 @@ from plainloop.models.tokenizer import (
 SHOWN = 400  # characters from each end of a long stretch of the first row
 
 
-class Encoder:
-    """The config's task and tokenizer. Its methods raise ValueError for a row that is at fault."""
+@dataclass
+class PromptKeys:
+    """The keys that decide how a row's prompt is put to the model."""
 
-    def __init__(self, cfg: Any, tokenizer: Any, task: Any = None) -> None:
-        self.cfg = cfg
-        # A task is a module that supplies rows and rewards. It is None if the user's files do.
-        self.task = task
+    # wrap a plain string in the chat template
+    chat: Shaping[Literal["auto", "true", "false"]] = "auto"
+    system_prompt: Shaping[Sampling[str]] = ""  # put before every prompt that has none of its own
+    # builds the prompt from a row's columns, as in "{context}\n{question}"
+    prompt_template: Shaping[str] = ""
+    # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
+    chat_template_kwargs: Shaping[dict[str, Any]] = field(default_factory=dict)
+
+
+class Encoder:
+    """For a bad row, its methods raise Dropped or ValueError."""
+
+    def __init__(
+        self,
+        keys: PromptKeys,
+        tokenizer: Tokenizer,
+        max_length: int | None = None,  # of a row that is trained on
+        max_new_tokens: int = 0,  # the room that a prompt must leave, if it is to be answered
+    ) -> None:
+        self.keys = keys
         self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.max_new_tokens = max_new_tokens
         # The most tokens in a row that is trained on, and how to name that limit.
-        self.limit = min(getattr(cfg, "max_length", None) or tokenizer.context, tokenizer.context)
+        self.limit = min(self.max_length or tokenizer.context, tokenizer.context)
         self.context = f"the model's context of {tokenizer.context}"
         self.bound = self.context if self.limit == tokenizer.context else f"max_length={self.limit}"
 
@@ -42,13 +67,13 @@ class Encoder:
         """The prompt with its system text: as messages, if it is to go through the template."""
         tokenizer = self.tokenizer
         prompt = row["prompt"]
-        if isinstance(prompt, list) and self.cfg.chat != "true":
+        if isinstance(prompt, list) and self.keys.chat != "true":
             text = prompt[-1]["content"]
             is_formatted = tokenizer.header in text and tokenizer.is_formatted(text)
             if len(prompt) == 1 and is_formatted:
                 advice = "set prompt_template={prompt.0.content} to use it as it is, or chat=true"
                 row.faults.append(f"the one message is already formatted: {advice}")
-            if row.was_text and (is_formatted or self.cfg.chat == "false"):
+            if row.was_text and (is_formatted or self.keys.chat == "false"):
                 row.faults.append(
                     "the prompt is to be read as it is, but its system column would make a chat of "
                     "it. Name that column in ignore_columns, or set chat=true"
@@ -56,8 +81,10 @@ class Encoder:
         # A template's markers count, but no column's. A template of one gap only renames a column.
         if row.filled and isinstance(prompt, str) and prompt not in row.filled.values():
             columns = Row(tokenizer.as_text(row.filled), row.where)
-            prompt = fill(self.cfg.prompt_template, columns)
-        return tokenizer.prepare(prompt, system_text(row) or self.cfg.system_prompt, self.cfg.chat)
+            prompt = fill(self.keys.prompt_template, columns)
+        return tokenizer.prepare(
+            prompt, system_text(row) or self.keys.system_prompt, self.keys.chat
+        )
 
     def arguments(self, row: Row) -> Arguments:
         """What the chat template gets beside the messages. The row's own arguments win."""
@@ -65,10 +92,10 @@ class Encoder:
         own = columns.pop("chat_template_kwargs", {})
         # Parquet fills in a null for an argument that only other rows have.
         own = {name: value for name, value in own.items() if value is not None}
-        arguments = self.cfg.chat_template_kwargs | own | columns
+        arguments = self.keys.chat_template_kwargs | own | columns
         # transformers would act on these itself, and a row must not bring a template of its own.
-        for name in arguments.keys() & {"chat_template", "continue_final_message"}:
-            raise ValueError(f"chat_template_kwargs cannot set {name}")
+        if reserved := arguments.keys() & {"chat_template", "continue_final_message"}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
         return arguments
 
     def prompt(self, row: Row) -> None:
@@ -88,7 +115,7 @@ class Encoder:
     def problem(self, row: Row) -> None:
         """The same for a row to sample a reply to, which must leave room for one."""
         self.prompt(row)
-        room = self.cfg.max_new_tokens
+        room = self.max_new_tokens
         if len(row.prompt_ids) + room > self.tokenizer.context:
             raise Dropped(f"the prompt and max_new_tokens={room} do not fit in {self.context}")
 
@@ -139,7 +166,8 @@ class Encoder:
         if room < 1:
             raise Dropped(f"the prompt alone fills {self.bound}")
         if max(map(len, row.replies)) > room:
-            row.notes.append(f"cut to {self.bound}")
+            row.cut_to = self.bound
+            row.is_cut_by_key = self.limit == self.max_length
         row.replies = [ids[:room] for ids in row.replies]
 
     def gold(self, row: Row) -> list[int]:
@@ -166,38 +194,49 @@ class Encoder:
     def check_rendering(
         self, row: Row, dialogue: str | Messages, arguments: Arguments, text: str
     ) -> None:
-        """Refuse a row of which `text`, the rendering of `dialogue`, leaves something out."""
+        """It is a fault if `text`, the rendering of `dialogue`, leaves something out."""
         tokenizer = self.tokenizer
         is_plain = isinstance(dialogue, str)
-        if is_plain and tokenizer.template and self.cfg.chat == "auto":
+        if is_plain and tokenizer.template and self.keys.chat == "auto":
             row.notes.append("taken as already formatted, so the chat template is not applied")
         for name in sorted(arguments.keys() - {"tools"}):
             if is_plain or name not in tokenizer.template:
                 row.notes.append(f"with the argument {name}, which the chat template does not read")
 
         # Every template spells calls and schemas in its own way, but all keep their names.
-        lost = {"tools": function_names(arguments.get("tools", []))}
-        for message in dialogue if isinstance(dialogue, list) else []:
+        messages = [] if isinstance(dialogue, str) else dialogue
+        wanted = {"tools": function_names(arguments.get("tools", []))}
+        for message in messages:
             if len(message) == 2 and message["content"] in text:  # the usual case
                 continue
             thought, words = split_reasoning(message, tokenizer.thought_tags)
-            calls = function_names(message.get("tool_calls", []))
-            lost.setdefault("tool_calls", []).extend(calls)
-            lost.setdefault(f"message of the role {message['role']}", []).append(words)
+            wanted.setdefault(f"message of the role {message['role']}", []).append(words)
             if is_taught(message):
-                lost.setdefault("reasoning_content", []).append(thought)
-        for name, pieces in lost.items():
-            if not all(survives(piece, text) for piece in pieces):
-                advice = "" if " " in name else f", or do without: ignore_columns=[{name}]"
-                row.faults.append(
-                    f"the chat template leaves out its {name}. "
-                    f"Use a model whose template can write that{advice}"
-                )
+                wanted.setdefault("reasoning_content", []).append(thought)
+        lost = [name for name in wanted if not all(survives(one, text) for one in wanted[name])]
+        if not self.writes_calls(messages, arguments):
+            lost.insert(0, "tool_calls")
+        for name in lost:
+            is_field = name.isidentifier()
+            advice = f", or do without: ignore_columns=[{name}]" if is_field else ""
+            row.faults.append(
+                f"the chat template leaves out its {name}. "
+                f"Use a model whose template can write that{advice}"
+            )
+
+    def writes_calls(self, messages: Messages, arguments: Arguments) -> bool:
+        """A tool's name may stand elsewhere in the text, so each call gets one that does not."""
+        if not any("tool_calls" in message for message in messages):
+            return True
+        renamed = copy.deepcopy(messages)
+        calls = [call for message in renamed for call in message.get("tool_calls", [])]
+        for n, call in enumerate(calls):
+            call["function"]["name"] = f"plainloop_call_{n}_"
+        text = self.tokenizer.render(renamed, False, arguments)
+        return all(name in text for name in function_names(calls))
 
     def show(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
         """Print the first training row with its replies, or with `otherwise` if it has none."""
-        if self.cfg.mode != "train":
-            return
         row = rows[0]
         replies = [self.marked(ids, row.taught or [True] * len(ids)) for ids in row.replies]
         text = self.marked(row.prompt_ids, [False] * len(row.prompt_ids))
@@ -214,13 +253,6 @@ class Encoder:
                 text = f"{text[:SHOWN]} [{len(text) - 2 * SHOWN} more characters] {text[-SHOWN:]}"
             stretches.append(f"[[{text}]]" if is_trained else text)
         return "".join(stretches)
-
-
-def untaught(prompt: Any) -> Any:
-    """What a file calls the prompt is given, even the assistant's earlier turns in it."""
-    if isinstance(prompt, str):
-        return prompt
-    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
 
 
 def function_names(entries: list[Any]) -> list[str]:

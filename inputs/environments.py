@@ -24,6 +24,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -32,7 +33,7 @@ import numpy as np
 
 from plainloop.common import Example
 from plainloop.inputs.calls import as_text, call_all, wanted_by
-from plainloop.inputs.column_layouts import find_prompt, prompt_row
+from plainloop.inputs.column_layouts import Columns, Layout, prompt_layout
 from plainloop.inputs.conversations import read_and_taught
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import Rewards, all_succeed
@@ -73,14 +74,11 @@ class Environment:
         with users_code("making the environment, with no arguments, raised"):
             return self.factory()
 
-    def parse(self, row: Row) -> Row:
-        row.used.update(wanted_by(self.example.reset, row))
-        row.used.update(wanted_by(self.example.reset, row.spelled).values())
-        if not find_prompt(row):  # `reset` may give one
-            row["prompt"] = [said("user", "")]
-        if self.tools:  # the template shows these to the model
-            row.put(tools=list(self.tools.values()))
-        return prompt_row(row)
+    def layout(self, columns: Columns) -> Layout:
+        layout = prompt_layout(columns, if_blank=[said("user", "")])  # `reset` may give a prompt
+        # The template shows the tools to the model.
+        tools = {"tools": list(self.tools.values())} if self.tools else {}
+        return replace(layout, convert=lambda row: layout.convert(row) | tools)
 
     def problem(self, row: Row) -> str:
         """Rows with one prompt are different problems if `reset` can tell them apart."""

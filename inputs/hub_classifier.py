@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from plainloop.common import batches
-from plainloop.inputs.row import Messages, as_messages
+from plainloop.inputs.chat_messages import as_messages
 from plainloop.models import hub
 from plainloop.models.messages import require, told_as
+from plainloop.models.tokenizer import Messages
 
 BATCH_SIZE = 16
 

@@ -24,7 +24,7 @@ from plainloop.common import (
     standard_errors,
 )
 from plainloop.inputs.cache import Table
-from plainloop.inputs.column_layouts import template_columns
+from plainloop.inputs.chat_messages import template_columns
 from plainloop.inputs.examples import OnDemand, as_example
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
@@ -92,7 +92,7 @@ class Pools:
 
     def for_pairs(self, rows: Table, model: LM, purpose: str) -> tuple[list[Row], list[Pool]]:
         """(prompts, a pool for each): the rows' own responses, or else the model's."""
-        if "responses" not in rows[0]:
+        if rows[0].form != "responses":
             prompts = list(rows)
             keys = self.keys
             return prompts, self.sampled(model, prompts, purpose, keys.pool_size, keys.temperature)
@@ -189,4 +189,5 @@ def pair_up(row: Row, pool: Pool, pick: Pick) -> list[Row]:
             "rejected_ids": scored[rejected].get("ids"),
         }
         pairs.append(Row(columns | template_columns(row), row.where))
+        pairs[-1].form = "pair"
     return pairs

@@ -1,16 +1,16 @@
 """The job of a flow script: its keys, its prompts, and which weights it loads and saves."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from plainloop.common import FlowKeys, Record, gather
-from plainloop.inputs.captions import caption_row, check_words
-from plainloop.inputs.sources import is_captioned
-from plainloop.inputs.splits import A_FEW, Data
+from plainloop.inputs.captions import caption_layout, check_words
+from plainloop.inputs.dataset import A_FEW, Data, DataKeys, Reader
+from plainloop.inputs.locations import is_captioned
 from plainloop.models import checkpoints, hub, lora, tensor_files
 from plainloop.models.audio import loading, pipelines
 from plainloop.models.audio.average import Average
@@ -69,19 +69,21 @@ class AudioJob(Job):
     def read_prompts(self) -> tuple[Data, Listener]:
         """The dataset, and the rewards as a listener. Mistakes show here, before a model loads."""
         cfg = self.cfg
-        # `data` may be a folder with train_metadata.jsonl and test_metadata.jsonl.
-        files = {"data": cfg.data, "eval_data": cfg.eval_data}
-        if is_captioned(cfg.data):
-            test = Path(cfg.data, "test_metadata.jsonl")
-            files["data"] = f"{cfg.data}/train_metadata.jsonl"
-            files["eval_data"] = cfg.eval_data or (str(test) if test.exists() else "")
-        self.check_folder([])
-        self.data = data = Data(replace(cfg, **files), self.task, caption_row)  # type: ignore[arg-type]
+        data = self.read(Reader(self.task, caption_layout))
         if cfg.mode == "sample" and not cfg.eval_data:
             data.held_out = data.held_out[:A_FEW]
         self.check_model()
         rewards = self.rewards(inputs=["waveforms", "sample_rate", "evaluating"])
         return data, Listener(rewards.score_audio, self.folder / "audio", cfg.overlap_rewards)
+
+    def data_keys(self, test_data: str) -> DataKeys:
+        """`data` may be a folder with train_metadata.jsonl and test_metadata.jsonl."""
+        keys = super().data_keys(test_data)
+        if is_captioned(self.cfg.data):
+            test = Path(self.cfg.data, "test_metadata.jsonl")
+            keys.names["train"] = f"{self.cfg.data}/train_metadata.jsonl"
+            keys.names["eval"] = self.cfg.eval_data or (str(test) if test.exists() else "")
+        return keys
 
     def check_model(self) -> None:
         """Refuse what can be refused before any model is built."""

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from torch import Tensor
 
-from plainloop.inputs.sources import files_named, hub_parts, is_captioned, newest_commit
+from plainloop.inputs.locations import files_named, hub_parts, is_captioned, newest_commit
 from plainloop.models import checkpoints, disk
 from plainloop.models.checkpoints import FORMAT
 from plainloop.models.disk import read_json
@@ -151,6 +151,10 @@ class RunFolder:
         """False for a stored run that began with the plain defaults, and so must keep them."""
         return self.record().get("job_defaults", not self.has_run())
 
+    def has_row_rules(self) -> bool:
+        """False for a stored run whose rows were read one by one: see inputs/stored_runs.py."""
+        return self.record().get("row_rules", not self.has_run())
+
     def values_before_keys(self) -> dict[str, Any]:
         """What a stored run had in place of the keys that it does not name."""
         record = self.record()
@@ -257,6 +261,8 @@ class RunFolder:
         sources = [vars(self.cfg)[key] for key in marked(self.cfg, "contents")]
         record["revisions"] = {name: self.revision(name) for name in filter(self.revision, sources)}
         record["job_defaults"] = self.has_job_defaults()
+        record["stated_answers"] = self.record().get("stated_answers", not self.has_run())
+        record["row_rules"] = self.has_row_rules()
         before = self.read_record()
         if not self.has_run() and any(before.get(part) != record[part] for part in record):
             for name in made_early:  # an attempt with other settings has left them
@@ -265,7 +271,8 @@ class RunFolder:
 
     def accept_code(self) -> None:
         """Note that the run's scores now come from the code as it is today."""
-        disk.write_json(self / "run.json", self.read_record() | {"code": code_of(self.cfg)})
+        today = {"code": code_of(self.cfg), "stated_answers": True}
+        disk.write_json(self / "run.json", self.read_record() | today)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:

@@ -123,6 +123,10 @@ class Health:
         else:
             trouble = "constant"
             cause = "the completions differ, but their rewards do not. Check the reward"
+            if metrics.get("reward/answer") == 0:
+                cause += (
+                    ". `answer` pays only a stated answer: ask for \\boxed{}, or use last_number"
+                )
         self.say_once(trouble, step, f"rewards are tied, at {reward:.3g} on average: {cause}")
 
     def watch_evaluation(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plainloop.inputs.sources import fingerprint, is_captioned
+from plainloop.inputs.locations import fingerprint, is_captioned
 from plainloop.models.disk import digest
 from plainloop.plumbing import plugins
 from plainloop.plumbing.settings import marked

@@ -5,6 +5,7 @@ language.py and audio.py add the loading and saving of each kind of model.
 """
 
 import functools
+import inspect
 import math
 import shutil
 from collections.abc import Iterator, Sequence
@@ -16,18 +17,23 @@ import torch
 from torch import nn
 
 from plainloop.common import Record, gather
+from plainloop.inputs.column_templates import KEY_OF, ColumnKeys
+from plainloop.inputs.dataset import Data, DataKeys, Reader
+from plainloop.inputs.locations import fingerprint
 from plainloop.inputs.rewards import Rewards
-from plainloop.inputs.splits import Data
 from plainloop.models import checkpoints, disk, lora
 from plainloop.models.messages import UserError, say
 from plainloop.models.ranks import rank, world_size
 from plainloop.plumbing.display import show_sample, show_table
 from plainloop.plumbing.folder import TRAINING_FILES
 from plainloop.plumbing.keys import RunConfig
-from plainloop.plumbing.plugins import load_task
+from plainloop.plumbing.plugins import ROOT, load_task
 from plainloop.plumbing.run import ManagedRun
+from plainloop.plumbing.settings import marked
 
 SAMPLES_SHOWN = 8
+# If one of these files changes, or the script does, the cache of encoded rows is out of date.
+ENCODING_CODE = ["inputs/*.py", "plumbing/*.py", "models/tokenizer.py", "models/chat*.py"]
 WRITTEN_BY = {"eval": ["eval.json", "eval_samples.jsonl"], "sample": ["answers.jsonl"]}
 
 
@@ -66,10 +72,44 @@ class Job:
     # ----------------------------------------------------------------------------------------------
     # The dataset and the rewards. They come before the model, so that a mistake shows at once.
 
-    def read(self, *args: Any, **options: Any) -> Data:
-        self.check_folder(WRITTEN_BY.get(self.cfg.mode, []))
-        self.data = Data(self.cfg, options.pop("task", self.task), *args, **options)
-        return self.data
+    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+        """The rows that the mode needs. With `test_data`, even an empty one, a test set too."""
+        cfg = self.cfg
+        self.check_folder(WRITTEN_BY.get(cfg.mode, []))
+        self.data = data = Data(self.data_keys(test_data or ""), reader)
+        with_test = test_data is not None
+        if cfg.mode == "train":
+            data.read_splits(used=["train", "eval", "test"], with_test=with_test)
+        elif cfg.mode == "eval":  # new rows are the ones that the user asks about
+            data.read_splits(["eval", "test"], with_test=with_test and not self.has_new_rows())
+        else:
+            data.read_questions(cfg.prompt)
+        return data
+
+    def data_keys(self, test_data: str) -> DataKeys:
+        cfg = self.cfg
+        keys = vars(cfg)
+        names = {"train": cfg.data, "eval": cfg.eval_data, "test": test_data}
+        code = [str(ROOT / pattern) for pattern in ENCODING_CODE] + [inspect.getfile(type(cfg))]
+        shaping = {key: keys[key] for key in sorted(marked(cfg, "shaping"))}
+        return DataKeys(
+            names,
+            ColumnKeys(**{key: keys[key] for key in KEY_OF.values() if key in keys}),
+            cfg.ignore_columns,
+            cfg.eval_size,
+            holds_out=cfg.eval_every > 0,
+            max_dropped=cfg.max_dropped,
+            cuts_on_purpose=cfg.cuts_on_purpose,
+            revisions={name: self.folder.revision(name) for name in names.values()},
+            cache_key=[list(map(fingerprint, code)), shaping],
+            joins_chats=self.folder.has_job_defaults(),
+            predates_row_rules=not self.folder.has_row_rules(),
+        )
+
+    def has_new_rows(self) -> bool:
+        """Does eval_data name other rows than those that the run held out?"""
+        is_the_runs = self.folder.has_run() and "eval_data" not in self.folder.changed_keys()
+        return bool(self.cfg.eval_data) and not is_the_runs
 
     def rewards(self, **options: Any) -> Rewards:
         """Those that the config or the task names. With mode=sample, nothing is scored."""
@@ -82,6 +122,12 @@ class Job:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Inside this the run folder is ours. However it is left, the last whole step is saved."""
+        if self.data.differences:
+            raise UserError(
+                f"{self.cfg.out_dir} began with rows that are now dropped or read otherwise, so it "
+                f"cannot go on. The first is at {self.data.differences[0]}. It still evaluates "
+                "and exports. To train on from its weights, name them as model in a new out_dir"
+            )
         self.check_folder([*TRAINING_FILES, *self.logs, *self.made_early])
         with self.on_exit:
             if rank() == 0:

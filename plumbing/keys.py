@@ -40,7 +40,8 @@ class RunConfig(TrainingKeys):
     # hub:NAME[:CONFIG][:SPLIT]
     data: File = ""
     eval_data: Sampling[File] = ""  # your held-out rows; without it a tenth of `data` is held out
-    max_dropped: Free[NonNegative] = 0.1  # the largest share of a file's rows that may be dropped
+    # the largest share of a file's rows that may be dropped, or cut without your setting max_length
+    max_dropped: Free[NonNegative] = 0.1
     # columns that are no part of a prompt or a reply, whatever they are called
     ignore_columns: Shaping[list[str]] = field(default_factory=list)
     # the most prompts to hold out from `data` or take from the task

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
 from plainloop.inputs import classifier
-from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.encoding import Encoder, PromptKeys
 from plainloop.inputs.rewards import Rewards
+from plainloop.inputs.row import Row
 from plainloop.models import (
     checkpoints,
     disk,
@@ -24,7 +26,7 @@ from plainloop.models import (
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.disk import read_json
-from plainloop.models.key_types import Free, Sampling, Shaping, Weights
+from plainloop.models.key_types import Free, Shaping, Weights
 from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
@@ -40,21 +42,14 @@ STEPS_WORTH_COMPILING = 100  # compiling takes about half a minute
 
 
 @dataclass
-class LMConfig(PassKeys, TinyKeys, RunConfig):
+class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
     """The keys of every script that reads a language model."""
 
     # transformer or lstm (tiny, made on the spot), a folder, or a hub id, perhaps as NAME@REVISION
     model: Weights = "transformer"
     # a peft LoRA adapter to start from; it brings its own rank, alpha and targets
     adapter: Weights = ""
-    # wrap a plain string in the chat template
-    chat: Shaping[Literal["auto", "true", "false"]] = "auto"
-    system_prompt: Shaping[Sampling[str]] = ""  # put before every prompt that has none of its own
-    # builds the prompt from a row's columns, as in "{context}\n{question}"
-    prompt_template: Shaping[str] = ""
     answer_column: Shaping[str] = ""  # the column that holds the answer, with dots for nesting
-    # arguments for the chat template, as in {enable_thinking: false}; a row's own column wins
-    chat_template_kwargs: Shaping[dict[str, Any]] = field(default_factory=dict)
     # torch.compile; auto is true on CUDA in a run of 100 steps or more. false also turns off the
     # sampler's CUDA graphs
     compile: Free[Literal["auto", "true", "false"]] = "auto"
@@ -151,7 +146,12 @@ class LanguageJob(Job):
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.cfg, self.tokenizer, self.task)
+        keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
+        return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
+
+    def show_first_row(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
+        if self.cfg.mode == "train":
+            self.encoder.show(rows, otherwise)
 
     def rewards(self, **options: Any) -> Rewards:
         cfg = self.cfg

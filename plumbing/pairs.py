@@ -5,14 +5,16 @@ run folder keeps them, in a form that `data=` can read too.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from plainloop.common import Record, gather
 from plainloop.inputs.cache import Table
-from plainloop.inputs.dpo_pairs import encode_pair, preference_row, refuse_mixed_forms
+from plainloop.inputs.column_layouts import Layouts, in_form
+from plainloop.inputs.dataset import Data, Reader
+from plainloop.inputs.dpo_pairs import encode_pair
 from plainloop.inputs.file_formats import read_rows
+from plainloop.inputs.pair_layouts import pair_layout, preference_layout
 from plainloop.inputs.preferences import (
     Pick,
     PoolKeys,
@@ -23,7 +25,7 @@ from plainloop.inputs.preferences import (
     pair_up,
 )
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import Data, prompt_key
+from plainloop.inputs.splits import prompt_key
 from plainloop.models import disk
 from plainloop.models.decoder import LM
 from plainloop.models.key_types import Count, NonNegative, Shaping, Training
@@ -52,12 +54,9 @@ class PairJob(LanguageJob):
     cfg: PairConfig
     made_early = tuple(PAIR_FILES.values())
 
-    def read_preferences(self, parse: Callable[[Row], Row] = preference_row) -> Data:
+    def read_preferences(self, layouts: Layouts = preference_layout) -> Data:
         cfg = self.cfg
-        data = self.read(parse, self.encode, self.ask, self.tokenizer.identity)
-        examples = [row for row, _ in data.train.kinds()]
-        refuse_mixed_forms(examples if cfg.eval_data else examples + data.held_out)  # of one file
-        refuse_mixed_forms(data.held_out)
+        data = self.read(Reader(self.task, layouts, self.encode, self.ask, self.tokenizer.identity))
         self.pools = Pools(cfg, self.tokenizer, self.rewards(scores=needs_scoring))
         data.check_columns(self.pools.rewards.columns_read)
 
@@ -75,9 +74,9 @@ class PairJob(LanguageJob):
             self.encoder.problem(row)
 
     def encode(self, row: Row) -> None:
-        if "chosen" in row:
-            encode_pair(self.encoder, row)
-        elif "is_good" in row:  # kto.py's
+        if row.form == "pair":
+            encode_pair(self.encoder, row, as_text=self.cfg.gives_scores)
+        elif row.form == "labelled":  # kto.py's
             self.encoder.finished(row, [row["completion"]])
         elif not row.get("scores"):
             self.encoder.problem(row)
@@ -110,7 +109,7 @@ class PairJob(LanguageJob):
         """The rows themselves if they have replies to learn from, and else pairs made for them."""
         if not rows or rows[0].replies:
             return rows
-        is_from_file = split == "training" and "responses" in rows[0]
+        is_from_file = split == "training" and rows[0].form == "responses"
         made = self.kept_pairs(split) or self.new_pairs(split, rows, model, pick)
         pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
         self.data.count(f"{split} pairs", pairs, self.cfg.max_dropped if is_from_file else 1)
@@ -122,7 +121,7 @@ class PairJob(LanguageJob):
         is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
         is_there = all(gather([path.exists()]))  # no rank may look while another writes it
         if is_there and (self.cfg.mode == "train" or is_same_run):
-            return list(map(preference_row, read_rows(path)))
+            return in_form(list(read_rows(path)), pair_layout)
         return []
 
     def new_pairs(self, split: str, rows: Table, model: LM, pick: Pick) -> list[Row]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from plainloop.common import Reward
 from plainloop.inputs.calls import Session
-from plainloop.inputs.environments import Environment, own_rewards, score_episodes
+from plainloop.inputs.dataset import Data, Reader
+from plainloop.inputs.environments import Environment, for_reset, own_rewards, score_episodes
 from plainloop.inputs.rewards import TEXT_INPUTS
 from plainloop.inputs.row import Dropped, Row
-from plainloop.inputs.splits import Data
 from plainloop.models.messages import UserError
 from plainloop.plumbing.language import LanguageJob
 from plainloop.plumbing.plugins import load_function
@@ -40,12 +40,14 @@ class ProblemJob(LanguageJob):
             data = self.read_for(environment)
             default = "" if environment.has_own_reward else "answer"
             rewards = self.rewards(inputs=[*TEXT_INPUTS, "environments"], default=default)
+            for row in data.examples:
+                rewards.columns_read.update(for_reset(environment.example, row))
             if environment.has_own_reward and self.cfg.mode != "sample":
                 rewards.add(type(environment.example).__name__, own_rewards)
             reward = partial(score_episodes, rewards)
         else:
             encode = self.encode_with_gold if with_gold else self.encoder.problem
-            data = self.read(encode=encode, made_with=self.tokenizer.identity)
+            data = self.read(Reader(self.task, encode=encode, made_with=self.tokenizer.identity))
             reward = rewards = self.rewards()
 
         data.check_columns(
@@ -53,7 +55,7 @@ class ProblemJob(LanguageJob):
         )
         if with_gold and data.train and not any(row.replies for row in data.examples):
             raise data.train[0].error("inject_gold needs a completion column")
-        self.encoder.show(data.train)
+        self.show_first_row(data.train)
         return data, reward
 
     def read_for(self, environment: Environment) -> Data:
@@ -61,13 +63,14 @@ class ProblemJob(LanguageJob):
         empty_rows: list[Any] = [{}] * self.cfg.eval_size
         blank = SimpleNamespace(rows=lambda split: empty_rows, __file__="the environment")
         is_new = self.folder.has_job_defaults()  # a stored run keeps the split that it had
-        return self.read(
-            environment.parse,
+        reader = Reader(
+            self.task if hasattr(self.task, "rows") else blank,
+            environment.layout,
             self.encoder.problem,
-            task=self.task if hasattr(self.task, "rows") else blank,
             made_with=[self.tokenizer.identity, environment.identity, is_new],
             same=environment.problem if is_new else whole_row,
         )
+        return self.read(reader)
 
     def encode_with_gold(self, row: Row) -> None:
         """Give the row its `prompt_ids`, and its own completion as the one of `replies`."""

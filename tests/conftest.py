@@ -11,7 +11,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from helpers import SMOL, randomise  # noqa: E402
 
-from plainloop.inputs import sft_examples, splits  # noqa: E402
+from plainloop.inputs import dataset, sft_examples  # noqa: E402
 from plainloop.models import hub  # noqa: E402
 from plainloop.models.messages import UserError  # noqa: E402
 
@@ -69,8 +69,8 @@ def seeded():
 @pytest.fixture
 def few_rows(monkeypatch):
     """A task has thousands of rows, and encoding them would take longer than a small run does."""
-    read = splits.Data.read
-    monkeypatch.setattr(splits.Data, "read", lambda *args: itertools.islice(read(*args), 60))
+    read = dataset.Data.read
+    monkeypatch.setattr(dataset.Data, "read", lambda *args: itertools.islice(read(*args), 60))
     monkeypatch.setattr(sft_examples, "DEMONSTRATIONS", 200)
 
 

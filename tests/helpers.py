@@ -15,9 +15,12 @@ from forks import TORCHRUN, forked
 
 import flow_dpo
 import reinforce
+import sft
 from plainloop import common
 from plainloop.inputs import file_formats
 from plainloop.inputs.calls import Session
+from plainloop.inputs.column_layouts import in_form, prompt_layout
+from plainloop.inputs.row import Row
 from plainloop.models import sampler
 from plainloop.models.audio import sampler as flow
 from plainloop.models.decoder import LM
@@ -92,6 +95,11 @@ def job_of(cfg):
     return kinds.get(type(cfg).__module__, LanguageJob)(cfg, CPU)
 
 
+def chats_of(cfg):
+    """sft.py's rows."""
+    return sft.read_chats(cfg, job_of(cfg))
+
+
 def above_the_line(script):
     """The part of a script that can be pasted: all that comes before its command line."""
     algorithm, _ = (ROOT / f"{script}.py").read_text().split("# " + "=" * 98)
@@ -107,7 +115,7 @@ def refusal(function, *args):
 
 def data_of(rows):
     """A stand-in for a script's Data, for `Rewards`."""
-    return SimpleNamespace(examples=rows, train=rows, held_out=[])
+    return SimpleNamespace(examples=rows, train=rows, held_out=[], drop=lambda why: None)
 
 
 def idle_run(script, out_dir, *overrides):
@@ -117,6 +125,11 @@ def idle_run(script, out_dir, *overrides):
 
 def read_rows(*args, **options):
     return list(file_formats.read_rows(*args, **options))
+
+
+def laid_out(rows, layouts=prompt_layout):
+    """The rows as one file's, in TRL's form."""
+    return in_form([Row(row, f"line {n}") for n, row in enumerate(rows, start=1)], layouts)
 
 
 def command(script, out_dir, *overrides, ranks=0):

@@ -7,7 +7,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from helpers import arguments, call, job_of, logged, outcome, refusal, run, write_rows
+from helpers import arguments, call, chats_of, logged, outcome, refusal, run, write_rows
 
 import plainloop
 import sft
@@ -46,7 +46,7 @@ def test_a_changed_file_tokenizer_template_or_key_is_encoded_again(checkpoint, t
 
     def is_new(**keys):
         cfg = sft.Config(model=str(model), data=str(data), out_dir=f"{tmp_path}/run", **keys)
-        row = sft_examples.load_examples(job_of(cfg).encoder).train[0]
+        row = chats_of(cfg).train[0]
         seen.append([row.prompt_ids, row.replies])
         return seen.count(seen[-1]) == 1
 

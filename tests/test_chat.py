@@ -14,7 +14,6 @@ import grpo
 import lm_dpo
 import sft
 from plainloop.inputs import conversations
-from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import sampler
 from plainloop.models.tokenizer import HFTokenizer
 from plainloop.plumbing.config import load_config
@@ -67,7 +66,7 @@ def set_up(script, cfg):
     job = job_of(cfg)
     encoder = job.encoder
     if script is sft:
-        job.data = load_examples(encoder)
+        sft.read_chats(cfg, job)
     elif script is lm_dpo:
         job.read_preferences()
         job.training_pairs(None, lm_dpo.best_against_worst)

@@ -16,6 +16,7 @@ from helpers import (
     VARIED,
     arguments,
     call,
+    chats_of,
     job_of,
     lines,
     logged,
@@ -31,9 +32,8 @@ from test_rewards import reward_key, write
 import grpo
 import lm_dpo
 import sft
-from plainloop.inputs import classifier, column_layouts, file_formats
+from plainloop.inputs import classifier, column_templates, file_formats
 from plainloop.inputs.row import Row
-from plainloop.inputs.sft_examples import load_examples
 from plainloop.models import hub, tensor_files
 from plainloop.plumbing import launch
 from plainloop.plumbing.config import load_config
@@ -322,7 +322,7 @@ def test_a_cell_in_a_json_reply_stays_text_unless_it_spells_a_json_value():
     for cell, wanted in [*values.items(), *zip(texts, texts, strict=True)]:
         row = Row({"x": cell}, "here")
         row.from_table = True
-        reply = column_layouts.fill('{"x": {x}}', row, "completion_template")
+        reply = column_templates.fill('{"x": {x}}', row, "completion_template")
         assert reply == json.dumps({"x": wanted})
 
 
@@ -347,25 +347,28 @@ def taught(tmp_path, rows, *words):
     elif isinstance(rows, list):
         rows = write_rows(tmp_path / "rows.jsonl", rows)
     words = arguments("sft", tmp_path / "run", f"data={rows}", "eval_every=0", *words)
-    data = load_examples(job_of(load_config(sft.Config, words)).encoder)
+    data = chats_of(load_config(sft.Config, words))
     return [row["completion"] for row in data.train]
 
 
 def test_a_label_does_not_stand_in_for_a_blank_reply_or_answer(tmp_path):
-    assert taught(tmp_path, "prompt,response,label\nq1,a,sales\nq2,,billing\n") == ["a"]
+    table = "prompt,response,label\nq1,a,sales\nq2,,billing\n"
+    assert taught(tmp_path, table, "max_dropped=0.5") == ["a"]
+    assert "is empty" in refusal(taught, tmp_path, "prompt,response,label\nq1,,sales\n")
     data = saved(tmp_path / "sums.csv", "question,answer,label\nq1,1,easy\nq2,,hard\n")
     words = [f"data={data}", "rewards={answer: 1}"]
-    assert "line 3: the answer is empty" in refusal(run, "grpo", tmp_path / "run", *words)
+    message = refusal(run, "grpo", tmp_path / "run", *words)
+    assert "the answer is empty" in message and "line 3" in message
 
 
 @pytest.mark.parametrize("column", ["answer", "label"])
 def test_indices_become_letters_as_floats_beside_a_gap_and_in_a_template(column, tmp_path):
     rows = [{"question": f"q{i}", "choices": ["x", "y"], column: i} for i in (0.0, None, 1.0)]
-    shown = "prompt_template={question} {choices}"
-    assert taught(tmp_path, rows, shown) == ["A", "B"]
-    assert taught(tmp_path, [{"label": 0} | row for row in rows], shown) == ["A", "B"]
+    words = ["prompt_template={question} {choices}", "max_dropped=0.4"]
+    assert taught(tmp_path, rows, *words) == ["A", "B"]
+    assert taught(tmp_path, [{"label": 0} | row for row in rows], *words) == ["A", "B"]
     reply = f"completion_template=It is {{{column}}}."
-    assert taught(tmp_path, rows[::2], shown, reply) == ["It is A.", "It is B."]
+    assert taught(tmp_path, rows, *words, reply) == ["It is A.", "It is B."]
 
 
 def test_a_template_on_pairs_is_followed_or_refused(tmp_path):
@@ -479,7 +482,7 @@ def test_kto_reads_a_weight_unless_it_is_told_to_ignore_it(tmp_path):
 def test_gold_with_a_tools_result_in_it_is_refused(tmp_path):
     rows = [{"prompt": "1+2=", "completion": "<calc>1+2<stop>3<stop>3"}]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "inject_gold=true"]
-    assert "line 1: inject_gold would teach" in refusal(run, "grpo", tmp_path / "run", *words)
+    assert "dropped: inject_gold would teach" in refusal(run, "grpo", tmp_path / "run", *words)
 
 
 @pytest.mark.slow

@@ -97,3 +97,19 @@ def test_a_changed_reward_scores_both_ends_of_a_finished_run_again(tmp_path):
         reports.append(json.loads((call("grpo", *words).folder / "report.json").read_text()))
     for stage in ("before", "after"):
         assert reports[1][stage]["reward"] == pytest.approx(reports[0][stage]["reward"] + 50)
+
+
+@pytest.mark.parametrize(("is_stored", "baselines"), [(False, 1), (True, 2)])
+def test_a_run_that_the_lenient_answer_reward_scored_is_scored_again(
+    is_stored, baselines, tmp_path
+):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}=", "answer": i} for i in range(9)])
+    rewards = f"rewards={{answer: 1, {ROOT}/tests/rewards.py:varied: 1}}"
+    folder = call("grpo", *arguments("grpo", "run", f"data={rows}", rewards)).folder
+    if is_stored:
+        record = json.loads((folder / "run.json").read_text())
+        del record["stated_answers"]
+        (folder / "run.json").write_text(json.dumps(record))
+    for steps in (5, 6):
+        call("grpo", folder, f"steps={steps}")
+    assert logged(folder, "step", "eval").count(0) == baselines

@@ -8,7 +8,6 @@ import pytest
 from helpers import job_of, trl_templates, write_rows
 
 import sft
-from plainloop.inputs.sft_examples import load_examples
 from plainloop.models.messages import UserError
 
 pytestmark = pytest.mark.slow
@@ -70,15 +69,15 @@ def test_every_format_teaches_just_the_assistants_text_under_every_template(chec
         config |= {"vocab_size": len(theirs), "max_position_embeddings": 9999}
         (folder / "config.json").write_text(json.dumps(config))
         cfg = sft.Config(model=str(folder), eval_every=0, max_length=None, out_dir=f"{folder}/run")
-        encoder = job_of(cfg).encoder
+        job = job_of(cfg)
 
         def encoded(rows, name):
             cfg.data = str(saved(rows, folder / name))
-            train = load_examples(encoder).train
+            train = sft.read_chats(cfg, job).train
             return [(row.prompt_ids, row.replies[0], row.taught) for row in train]
 
         # A reply may write its own tags for a thought or a call, so those are not drawn.
-        tags = "".join(encoder.tokenizer.thought_tags)
+        tags = "".join(job.tokenizer.thought_tags)
         markers = [m for m in markers if "tool_call" not in m and m not in tags]
         # A template that has no place for tools or thoughts must refuse them.
         for parts in [(True, True), (True, False), (False, True), (False, False)]:

@@ -1,0 +1,302 @@
+"""From a dataset's name to its training and held-out rows. Every script's rows take this path:
+
+read       a file, a dataset or the task gives rows of columns           file_formats.py
+lay out    the file's one layout finds the prompt, replies and answer    column_layouts.py
+encode     the script makes token ids of those                           encoding.py
+count      unusable rows are dropped, and too many refuse the file       dropped_rows.py
+split      a tenth of the problems is held out                           splits.py
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from plainloop.common import batches
+from plainloop.inputs import stored_runs
+from plainloop.inputs.cache import Key, Table, cached
+from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
+from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
+from plainloop.inputs.dropped_rows import Tally, unread_fault
+from plainloop.inputs.file_formats import read_hub_rows, read_rows
+from plainloop.inputs.locations import files_named, fingerprint
+from plainloop.inputs.row import Dropped, Row
+from plainloop.inputs.source import Source
+from plainloop.inputs.splits import hold_out, is_among, prompt_key, warn_of_leaks, with_chats_joined
+from plainloop.models.messages import UserError, say, warn
+from plainloop.plumbing.plugins import users_code
+
+A_FEW = 4  # the rows that are answered, if none are named
+KEYS = {"train": "data", "eval": "eval_data", "test": "test_data"}  # that name each split's rows
+
+
+@dataclass
+class DataKeys:
+    """Which rows to read, and how many may be lost."""
+
+    names: dict[str, str]  # for each of KEYS: a file, or "" for the task's rows
+    columns: ColumnKeys = field(default_factory=ColumnKeys)
+    ignore_columns: Sequence[str] = ()
+    eval_size: int = 256
+    holds_out: bool = True  # are rows held out from `data`, if no others are named?
+    max_dropped: float = 0.1
+    cuts_on_purpose: bool = False  # is a row that max_length cuts what was asked for?
+    revisions: dict[str, str] = field(default_factory=dict)  # of the names that are on the hub
+    cache_key: Any = None  # all else that decides the encoded rows
+    # A stored run keeps the split and the rows that it had.
+    joins_chats: bool = True
+    predates_row_rules: bool = False
+
+
+def as_it_is(row: Row) -> None:
+    """For a script that needs no token ids."""
+
+
+@dataclass
+class Reader:
+    """How a script turns rows into token ids."""
+
+    task: Any  # it supplies the rows that no file does
+    layouts: Layouts = prompt_layout
+    encode: Callable[[Row], None] = as_it_is
+    ask: Callable[[Row], None] | None = None  # in its place, for a row that is to be answered
+    made_with: Any = None  # whatever else those depend on, such as the tokenizer
+    lines_as: str = "prompt"  # the column that a line of plain text becomes
+    same: Key = prompt_key  # rows with one such key are one problem
+
+
+class Data:
+    """A script's rows: `train`, `held_out` and `test`. One of the `read_` methods fills them."""
+
+    def __init__(self, keys: DataKeys, reader: Reader) -> None:
+        self.keys = keys
+        self.reader = reader
+        self.columns = keys.columns
+        self.train = Table.of([], reader.same)
+        self.held_out: list[Row] = []
+        self.test: list[Row] = []
+        self.examples: list[Row] = []  # the first usable row of each kind, for all of that kind
+        self.tally = Tally(keys.cuts_on_purpose)
+        self.counts = self.tally.counts  # for the report
+        self.used: Collection[str] = ()  # the splits whose losses matter
+        self.counted: dict[str, Table] = {}  # all the rows of those
+        self.differences: list[str] = []  # see stored_runs.py
+
+    @property
+    def only_asks(self) -> bool:
+        return not self.columns.needs_reply
+
+    def read_splits(self, used: Collection[str], with_test: bool = False) -> None:
+        """`used` names the splits that will be trained on or scored."""
+        self.used = used
+        train, held_out = self.split()
+        if with_test and (held_out or self.keys.names["test"]):
+            train, test = self.split_test(train, held_out)
+            self.test = list(test.usable())
+        self.train = train.usable()
+        self.held_out = list(held_out.usable())
+        self.announce()
+
+    def read_questions(self, prompt: str = "") -> None:
+        """Rows to answer, as `held_out`: `prompt`, or all of eval_data, or a few held-out rows."""
+        self.columns = replace(self.columns, needs_reply=False)
+        rows: Sequence[Row]
+        if prompt:
+            rows = [self.typed(prompt)]
+        elif self.keys.names["eval"]:
+            rows = self.table("eval")
+        else:
+            train, held_out = self.split()
+            rows = (held_out or train)[:A_FEW]
+        self.asked = [self.finish(row, self.reader.ask or self.reader.encode) for row in rows]
+        self.held_out = self.examples = [row for row in self.asked if not row.dropped]
+        self.count("rows to answer", Table.of(self.asked, self.reader.same), most=1)
+
+    def typed(self, prompt: str) -> Row:
+        """A prompt from the command line. It fills a template that has only one gap."""
+        template = self.columns.prompt_template
+        gaps = dict.fromkeys(fields_of(template), prompt)
+        row = Row(gaps if len(gaps) == 1 else {}, "prompt")
+        row.put(prompt=fill(template, row) if row else prompt)
+        columns = Columns([row], replace(self.columns, prompt_template=""))
+        return FileLayout(self.reader.layouts, columns).apply(row)
+
+    def announce(self) -> None:
+        if "train" in self.used and not self.train:
+            raise UserError("no row is left to train on")
+        if "train" not in self.used and not self.held_out:
+            raise UserError("no rows were held out from this run; name some with eval_data")
+        if not self.held_out and self.keys.holds_out:
+            warn("there is no prompt to spare for evaluation; name some with eval_data")
+        say(f"{len(self.train)} rows to train on, {len(self.held_out)} held out")
+
+    # ----------------------------------------------------------------------------------------------
+    # Splitting. It comes before rows are dropped, so that no limit changes which are held out.
+
+    def split(self) -> tuple[Table, Table]:
+        keys = self.keys
+        train = self.table("train")
+        if keys.names["train"] and not keys.names["eval"]:
+            if keys.joins_chats:
+                train = with_chats_joined(train)
+            return hold_out(train, keys.eval_size if keys.holds_out else 0)
+        held_out = self.table("eval")
+        if keys.names["eval"]:
+            warn_of_leaks(train, held_out, "eval_data")
+        return train, held_out
+
+    def split_test(self, train: Table, held_out: Table) -> tuple[Table, Table]:
+        """(training rows, test rows), for a run whose held-out rows choose its weights."""
+        if self.keys.names["test"]:
+            test = self.table("test")
+            warn_of_leaks(train, test, "test_data")
+            return train, test
+        if not self.keys.names["train"]:
+            # A task may have only one held-out set, and return that again for "test".
+            test = self.table("test")
+            if test := test[~is_among(test, train) & ~is_among(test, held_out)]:
+                return train, test
+        train, test = hold_out(train, self.keys.eval_size, "test")
+        if not test:
+            warn(
+                "there is no prompt to spare for a test set, so the report uses the validation set"
+            )
+        return train, test
+
+    # ----------------------------------------------------------------------------------------------
+    # Reading and encoding
+
+    def table(self, split: str) -> Table:
+        """The "train", "eval" or "test" rows: those of its file, or else the task's."""
+        reader = self.reader
+        key = KEYS[split]
+        name = self.keys.names[split]
+        source = Source(partial(self.read, split), reader.layouts, self.columns, of_task=not name)
+        lay_out = source.lay_out
+        if self.keys.predates_row_rules:
+            lay_out = partial(stored_runs.lay_out_alone, source)
+
+        def prepare(row: Row) -> Row:
+            return self.finish(lay_out(row), as_it_is if self.only_asks else reader.encode)
+
+        if name:
+            rows = source.rows(if_none=f"{key}: {name} has no rows")
+            table = cached(self.recipe(split), rows, prepare, reader.same)
+            say(f"{key}: {table[0].layout}")
+        else:
+            rows = source.rows(if_none="task: rows('train') is empty" if split == "train" else "")
+            table = Table.of(list(map(prepare, rows)), reader.same)
+        self.examples += [row for row, _ in table.kinds() if not row.dropped]
+        if split in self.used:
+            noun = f"rows of {key}" if name else f"{split} rows"
+            self.counted[noun] = table
+            self.count(noun, table, self.keys.max_dropped)
+        return table
+
+    def recipe(self, split: str) -> list[Any]:
+        """All that decides a file's encoded rows. If any of it changes, they are encoded again."""
+        keys = self.keys
+        name = keys.names[split]
+        source = [split, name, files_named(name), fingerprint(name), keys.revisions.get(name)]
+        options = [self.reader.lines_as, self.only_asks, keys.predates_row_rules]
+        return [source, keys.cache_key, self.reader.made_with, options]
+
+    def read(self, split: str) -> Iterator[Row]:
+        keys = self.keys
+        key = KEYS[split]
+        name = keys.names[split]
+        is_stored = keys.predates_row_rules
+        if name.startswith("hub:"):
+            revision = keys.revisions.get(name, "")
+            return read_hub_rows(name, key, revision, keys.ignore_columns, is_stored)
+        if name:
+            named = self.columns.columns()
+            return read_rows(name, key, named, self.reader.lines_as, keys.ignore_columns, is_stored)
+
+        task = self.reader.task
+        if not hasattr(task, "rows"):
+            raise UserError("there is nothing to train on: set data, or a task with a rows()")
+        with users_code(f"task: rows({split!r}) failed:"):
+            made = enumerate(task.rows(split), start=1)
+            rows = [Row(values, f"{task.__file__}, {split} row {n}") for n, values in made]
+        return iter(rows if split == "train" else rows[: keys.eval_size])
+
+    def finish(self, row: Row, encode: Callable[[Row], None]) -> Row:
+        """Encode a row. Whatever is wrong with it, here it is dropped."""
+        drops_faulty = not self.keys.predates_row_rules
+        is_lost = row.dropped or (row.faults and drops_faulty)
+        try:
+            if not is_lost:
+                encode(row)
+        except Dropped as why:
+            row.drop(why)
+        except ValueError as error:  # from the chat template
+            row.dropped = str(error)
+        if row.faults and drops_faulty and not row.dropped:
+            row.dropped = row.faults[0]
+        return row
+
+    # ----------------------------------------------------------------------------------------------
+    # Dropping and counting
+
+    def count(self, noun: str, table: Table, most: float) -> None:
+        """Tell of the rows that were dropped or cut. Over a share of `most` is refused."""
+        if self.keys.predates_row_rules:  # its losses were accepted when it began
+            self.differences += stored_runs.differences(table)
+            most = 1
+        self.tally.count(noun, table, most)
+
+    def drop(self, why: Callable[[Row], str]) -> None:
+        """Drop more rows, for a cause that shows only once the rewards are known.
+
+        `why` gives the reason or "". It may ask which columns a row fills, but not with what.
+        """
+        if not any(map(why, self.examples)):
+            return
+        for noun, table in self.counted.items():
+            self.counted[noun] = table.dropping(why)
+            self.count(noun, self.counted[noun], self.keys.max_dropped)
+        self.train = self.train.dropping(why).usable()
+        for rows in (self.held_out, self.test, self.examples):
+            rows[:] = [row for row in rows if not why(row)]
+        self.announce()
+
+    def check_columns(self, also_read: Collection[str] = ()) -> None:
+        """Name the columns that nothing reads. A row whose reply depends on one is dropped."""
+        if self.only_asks:
+            return
+        unread: dict[str, Row] = {}  # with the first row that has each
+        for row in self.examples:
+            read = {*also_read, *map(row.spelled.get, also_read)}
+            for name in row.unread:
+                if name not in read:
+                    unread.setdefault(name, row)
+
+        has_template = bool(self.columns.prompt_template)
+        faults = {name: unread_fault(row, name, has_template) for name, row in unread.items()}
+        faults = {name: fault for name, fault in faults.items() if fault}
+        if self.keys.predates_row_rules:
+            self.differences += [f"{unread[name].where}: {faults[name]}" for name in faults]
+        else:
+            self.drop(lambda row: next((faults[name] for name in row.unread if name in faults), ""))
+            unread = {name: row for name, row in unread.items() if name not in faults}
+        if unread:
+            warn(
+                f"{unread[min(unread)].where}: nothing reads the column "
+                f"{' or '.join(sorted(unread))}. prompt_template can show a column to the model"
+            )
+
+    def answers(self, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """For answers.jsonl: every row that was asked, in order, with its columns and its reply."""
+        by_row = iter(batches(samples, len(samples) // len(self.held_out)))
+        lines = []
+        for row in self.asked:
+            unanswered = [{"completion": None, "dropped": row.dropped}]
+            for sample in unanswered if row.dropped else next(by_row):
+                # A column of the user's that has one of our names is kept under another.
+                line = dict(row.given)
+                for key, value in row.given.items():
+                    if sample.get(key, value) != value:
+                        line[f"row_{key}"] = value
+                lines.append(line | sample)
+        return lines
