@@ -119,14 +119,7 @@ class FileLayout:
         if columns.of_task:  # a task knows what its own columns are for
             self.reads.update(columns.all_names)
 
-        made = self.keys.paths()
-        parts = []
-        for part, names in self.layout.sources.items():
-            present = [name for name in names if name in columns.ever_filled]
-            paths = [path for name in present for path in made.get(name, [name])]
-            if paths:
-                parts.append(f"{part} = {' + '.join(dict.fromkeys(paths))}")
-        self.text = ", ".join(parts)  # prompt = instruction + input, reply = output
+        self.text = described(self.layout, columns)
 
     def apply(self, row: Row) -> Row:
         """Bring the row to the form. One that does not fit is dropped, and keeps no column."""
@@ -142,6 +135,18 @@ class FileLayout:
             row.clear()
             row.drop(why)
         return row
+
+
+def described(layout: Layout, columns: Columns) -> str:
+    """Such as "prompt = instruction + input, reply = output"."""
+    made = columns.keys.paths()
+    parts = []
+    for part, names in layout.sources.items():
+        present = [name for name in names if name in columns.ever_filled]
+        paths = [path for name in present for path in made.get(name, [name])]
+        if paths:
+            parts.append(f"{part} = {' + '.join(dict.fromkeys(paths))}")
+    return ", ".join(parts)
 
 
 def check_named_columns(columns: Columns) -> None:
@@ -216,6 +221,10 @@ def prompt_sources(question: str) -> dict[str, list[str]]:
 
 def whole_dialogue(row: Row, column: str) -> Any:
     """The prompt, or the whole conversation, with all that belongs before it. "" if it is blank."""
+    has_schemas = "tools" in template_columns(row)
+    if row.first("tools") and not has_schemas:
+        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
+
     dialogue = text_or_messages(row, column)
     if not dialogue:
         return ""
@@ -230,10 +239,6 @@ def whole_dialogue(row: Row, column: str) -> Any:
         )
     elif column not in DIALOGUE_COLUMNS and row.first("history"):
         row.notes.append("with messages as the prompt, so history is not read")
-
-    has_schemas = "tools" in template_columns(row)
-    if row.first("tools") and not has_schemas:
-        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
     return with_system(row, dialogue)
 
 

@@ -1,4 +1,6 @@
-"""A finished conversation as text, cut into the pieces that are read and those that are taught.
+"""A finished conversation as text, cut into pieces that are read and pieces that are taught.
+
+The taught ones make the loss mask:
 
     <|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\n[[Hello!<|im_end|>]]\\n
 
@@ -139,7 +141,7 @@ def by_marks(tokenizer: Tokenizer, messages: Messages, arguments: Arguments) -> 
     marked = Marked(tokenizer, messages, arguments)
     stretches = marked.stretches
     text = "".join(stretches)
-    if [text] != tokenizer.render(messages, False, arguments).split(MARK):
+    if text != tokenizer.render(messages, False, arguments):  # the marks have changed something
         raise ValueError("cannot tell where the model's chat template puts the replies")
     # Stretch k is text[bounds[k]:bounds[k + 1]], which is what follows the k-th mark.
     bounds = [0, *itertools.accumulate(map(len, stretches))]

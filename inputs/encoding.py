@@ -101,7 +101,7 @@ class Encoder:
     def with_reply(
         self, row: Row, reply: str | Messages, teaches_prompt: bool = False
     ) -> tuple[list[int], list[bool]]:
-        """The ids of the prompt and a finished reply, and which of them are taught."""
+        """The ids of the prompt and a finished reply, and their loss mask."""
         tokenizer = self.tokenizer
         prompt = self.prepared(row)
         arguments = self.arguments(row)
@@ -134,7 +134,8 @@ class Encoder:
         wholes = [self.with_reply(row, reply)[0] for reply in replies]
         # A token may lie across the join, as when a prompt ends in a space. So the replies start
         # where the ids part ways. The first token is always prompt: nothing predicts it.
-        shared = max(min(shared_length(row.prompt_ids, ids) for ids in wholes), 1)
+        shared = min(shared_length(row.prompt_ids, ids) for ids in wholes)
+        shared = max(shared, 1)
         row.prompt_ids = wholes[0][:shared]
         row.replies = [ids[shared:] for ids in wholes]
         self.cut(row)
@@ -184,24 +185,18 @@ class Encoder:
 
         # Every template spells calls and schemas in its own way, but all keep their names.
         messages = [] if isinstance(dialogue, str) else dialogue
-        wanted = {"tools": function_names(arguments.get("tools", []))}
+        if not all(survives(name, text) for name in function_names(arguments.get("tools", []))):
+            row.faults.append(lost_field("tools"))
+        if not self.writes_calls(messages, arguments):
+            row.faults.append(lost_field("tool_calls"))
         for message in messages:
             if len(message) == 2 and message["content"] in text:  # the usual case
                 continue
             thought, words = split_reasoning(message, tokenizer.thought_tags)
-            wanted.setdefault(f"message of the role {message['role']}", []).append(words)
-            if is_taught(message):
-                wanted.setdefault("reasoning_content", []).append(thought)
-        lost = [name for name in wanted if not all(survives(one, text) for one in wanted[name])]
-        if not self.writes_calls(messages, arguments):
-            lost.insert(0, "tool_calls")
-        for name in lost:
-            is_field = name.isidentifier()
-            advice = f", or do without: ignore_columns=[{name}]" if is_field else ""
-            row.faults.append(
-                f"the chat template leaves out its {name}. "
-                f"Use a model whose template can write that{advice}"
-            )
+            if not survives(words, text):
+                row.faults.append(lost(f"message of the role {message['role']}"))
+            if is_taught(message) and not survives(thought, text):
+                row.faults.append(lost_field("reasoning_content"))
 
     def writes_calls(self, messages: Messages, arguments: Arguments) -> bool:
         """A tool's name may stand elsewhere in the text, so each call gets one that does not."""
@@ -234,6 +229,14 @@ class Encoder:
                 text = f"{text[:SHOWN]} [{len(text) - 2 * SHOWN} more characters] {text[-SHOWN:]}"
             stretches.append(f"[[{text}]]" if is_trained else text)
         return "".join(stretches)
+
+
+def lost(part: str) -> str:
+    return f"the chat template leaves out its {part}. Use a model whose template can write that"
+
+
+def lost_field(name: str) -> str:
+    return f"{lost(name)}, or do without: ignore_columns=[{name}]"
 
 
 def function_names(entries: list[Any]) -> list[str]:

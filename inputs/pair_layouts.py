@@ -9,10 +9,9 @@ labelled      for kto.py: prompt, completion, a label that is true if it is good
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from plainloop.inputs.chat_messages import as_messages, template_columns, text_or_messages
+from plainloop.inputs.chat_messages import as_messages, text_or_messages
 from plainloop.inputs.column_layouts import (
     BAD,
     DIALOGUE_COLUMNS,
@@ -111,7 +110,6 @@ def pair_layout(columns: Columns) -> Layout:
     def convert(row: Row) -> Form:
         chosen, rejected = read_sides(row, good, bad)
         asked = read_prompt(row, question)
-        template_columns(row)  # so that a mistake in them shows now
         form = split_pair(row, asked, chosen, rejected, is_implicit=not question)
         return form | {"weight": read_weight(row, is_weighted)}
 
@@ -214,12 +212,11 @@ def responses_layout(columns: Columns, replies: str, scores: str) -> Layout:
     """Two lists, or one reply with its score. With no column of scores, `rewards` gives them."""
     prompts = prompt_layout(columns)
     read = listed_responses if replies in ("responses", "completions") else one_response
-    read_pool = partial(read, replies=replies, scores=scores)
     return replace(
         prompts,
         form="responses",
         sources=prompts.sources | {"responses": [replies], "scores": [scores]},
-        convert=lambda row: read_pool(row) | prompts.convert(row),
+        convert=lambda row: read(row, replies, scores) | prompts.convert(row),
     )
 
 

@@ -75,7 +75,8 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     if not any(taught):
         raise Dropped("no reply is taught")
     first = taught.index(True)
-    end = len(taught) - taught[::-1].index(True)
+    after_the_last = taught[::-1].index(True)
+    end = len(taught) - after_the_last
     row.prompt_ids = ids[:first]
     row.replies = [ids[first:end]]
     encoder.cut(row)

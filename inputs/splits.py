@@ -96,7 +96,7 @@ class Data:
             self.check_sizes()
 
     # ----------------------------------------------------------------------------------------------
-    # Splitting. It comes before rows are dropped, so that no limit changes which are held out.
+    # Splitting. Every row with a prompt takes part, so that no limit changes which are held out.
 
     def split(self) -> tuple[Table, Table]:
         cfg = self.cfg
