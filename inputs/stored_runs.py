@@ -29,6 +29,7 @@ def lay_out_alone(source: Source, row: Row) -> Row:
     source.lay_out(row)
     alone.given = row.given
     own.apply(alone)
+    alone.layout = row.layout
     if alone.dropped or form_of(alone) == form_of(row):
         return row
     alone.faults.append(f"the row is read as {own.text}, but its file as {source.layout.text}")

@@ -367,6 +367,7 @@ def test_it_is_evaluated_on_its_own_rows_and_says_why_it_cannot_go_on(change, to
     for _ in range(2):  # the first attempt does not make it a new run
         message = refusal(call, "sft", folder, "steps=4")
         assert "cannot go on" in message and told in message and "rows.jsonl, line" in message
+        assert "goes on from there" not in message
 
 
 def test_it_goes_on_if_its_rows_are_the_same_even_under_a_title_as_wide_as_its_table(tmp_path):
