@@ -131,7 +131,7 @@ class Data:
         say(f"{len(self.train)} rows to train on, {len(self.held_out)} held out")
 
     # ----------------------------------------------------------------------------------------------
-    # Splitting. It comes before rows are dropped, so that no limit changes which are held out.
+    # Splitting. Every row with a prompt takes part, so that no limit changes which are held out.
 
     def split(self) -> tuple[Table, Table]:
         keys = self.keys
@@ -232,6 +232,10 @@ class Data:
             row.drop(why)
         except ValueError as error:  # from the chat template
             row.dropped = str(error)
+        if row.cut_to and not row.is_cut_by_key and drops_faulty:
+            row.faults.append(
+                f"it is longer than {row.cut_to}. To cut it, set max_length within that"
+            )
         if row.faults and drops_faulty and not row.dropped:
             row.dropped = row.faults[0]
         return row

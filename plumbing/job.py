@@ -122,12 +122,6 @@ class Job:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Inside this the run folder is ours. However it is left, the last whole step is saved."""
-        if self.data.differences:
-            raise UserError(
-                f"{self.cfg.out_dir} began with rows that are now dropped or read otherwise, so it "
-                f"cannot go on. The first is at {self.data.differences[0]}. It still evaluates "
-                "and exports. To train on from its weights, name them as model in a new out_dir"
-            )
         self.check_folder([*TRAINING_FILES, *self.logs, *self.made_early])
         with self.on_exit:
             if rank() == 0:
@@ -154,6 +148,12 @@ class Job:
     ) -> ManagedRun:
         """Turn `epochs` into `cfg.steps`, say what is to be done, and open the logs."""
         cfg = self.cfg
+        if self.data.differences:
+            raise UserError(
+                f"{cfg.out_dir} began with rows that are now dropped or read otherwise, so it "
+                f"cannot go on. The first is at {self.data.differences[0]}. It still evaluates "
+                "and exports. To train on from its weights, name them as model in a new out_dir"
+            )
         if cfg.epochs:
             cfg.steps = math.ceil(cfg.epochs * examples / per_step)
 

@@ -18,8 +18,7 @@ EXCUSED = {
     "models/messages.py": {"<module>"},  # `require` itself
     "plumbing/plugins.py": {"<source>"},  # the user's module
     "models/audio/pipelines.py": {"<type(pipe).__module__>"},  # one that is loaded already
-    "common.py": {"<f'{package}models.soap'>"},  # our own
-    "inputs/environments.py": {"trl.chat_template_utils"},  # used only if it is installed
+    "common.py": {"models"},  # our own, where it has been pasted
 }
 
 
