@@ -227,10 +227,17 @@ def evaluate(
         record["teacher_kl"] = total / record["tokens"]
 
     tokens = sum(record["tokens"] for record in records)
-    errors = standard_errors(records, cfg.eval_samples, ["teacher_kl", "reward", "accuracy"])
+    errors = standard_errors(records, cfg.eval_samples, ["reward", "accuracy"])
     metrics = averages(records) | errors
     del metrics["teacher_kl"]  # that of the report is a mean over tokens, and not over rows
-    return {"teacher_kl": sum(sums) / tokens} | metrics, records
+    kl = sum(sums) / tokens
+    pulls = [
+        (total - kl * one["tokens"]) / tokens for total, one in zip(sums, records, strict=True)
+    ]
+    if len(setup.held_out) > 1:
+        by_prompt = common.batches(pulls, cfg.eval_samples)
+        metrics["teacher_kl_se"] = common.error_of(list(map(sum, by_prompt)))
+    return {"teacher_kl": kl} | metrics, records
 
 
 # --------------------------------------------------------------------------------------------------
@@ -274,6 +281,7 @@ from plainloop.models.loading import TuningKeys
 from plainloop.plumbing.language import LanguageJob, LMConfig
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.teacher import check_teacher, load_teacher, teacher_fingerprints
+from plainloop.plumbing.verdict import Score
 
 
 @dataclass
@@ -321,9 +329,8 @@ def main(cfg: Config) -> Record:
     with job.training():
         student = job.starting_model()
         teacher = load_teacher(job, cfg.teacher)
-        run = job.start_run(
-            student, len(setup.prompts), cfg.prompts_per_step, judged_by=["teacher_kl"]
-        )
+        scores = [Score("teacher_kl", weight="tokens")]
+        run = job.start_run(student, len(setup.prompts), cfg.prompts_per_step, scores=scores)
         train(cfg, student, teacher, setup, run)
         return run.finish(student)
 

@@ -42,6 +42,7 @@ Read `kto_loss`, then `train`. Shapes: R rows in a step, B rows in a micro-batch
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -52,7 +53,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from plainloop import common
-from plainloop.common import Example, Record, as_records, averages, gather, is_due, standard_errors
+from plainloop.common import Example, Record, as_records, averages, gather, is_due
 from plainloop.models import batching, lora, sharding
 from plainloop.models.decoder import LM
 from plainloop.models.key_types import Count, NonNegative, Positive
@@ -223,8 +224,23 @@ def margins(cfg: TrainConfig, records: list[Record]) -> Record:
     """The mean gain of the good replies and of the bad, and beta times their difference."""
     names = {True: "good_gain", False: "bad_gain"}
     means = averages([{names[one["is_good"]]: one["gain"]} for one in records])
-    lead = means.get("good_gain", 0) - means.get("bad_gain", 0)
-    return {"margin": cfg.beta * lead} | means
+    if len(means) < 2:  # with rows of one label, there is nothing to compare
+        return means
+    return {"margin": cfg.beta * (means["good_gain"] - means["bad_gain"])} | means
+
+
+def margin_error(cfg: TrainConfig, records: list[Record], means: Record) -> Record:
+    """The margin's standard error. The rows of one prompt pull it together."""
+    good = sum(one["is_good"] for one in records)
+    pulls: dict[str, float] = defaultdict(float)
+    for one in records:
+        if one["is_good"]:
+            pulls[one["prompt"]] += (one["gain"] - means["good_gain"]) / good
+        else:
+            pulls[one["prompt"]] -= (one["gain"] - means["bad_gain"]) / (len(records) - good)
+    if "margin" not in means or len(pulls) < 2:
+        return {}
+    return {"margin_se": cfg.beta * common.error_of(list(pulls.values()))}
 
 
 def evaluate(
@@ -233,12 +249,10 @@ def evaluate(
     """Have the held-out good replies gained on the bad? Returns (metrics, samples)."""
     rows = setup.held_out
     records = [as_text(setup.tokenizer, row) for row in rows]
-    good_share = sum(one["is_good"] for one in records) / max(len(records), 1)
     for one, gain in zip(records, gains(cfg, model, reference, rows).tolist(), strict=True):
-        # The mean of these is the margin, and their spread says how noisy it is.
-        share = good_share if one["is_good"] else good_share - 1
-        one.update(gain=gain, margin=cfg.beta * gain / share)
-    metrics = margins(cfg, records) | standard_errors(records, 1, ["margin"])
+        one["gain"] = gain
+    metrics = margins(cfg, records)
+    metrics |= margin_error(cfg, records, metrics)
     if setup.judge is None:
         return metrics, records
     judged, pools = setup.judge(model, reference)  # there is a reward to ask about new replies
@@ -291,6 +305,7 @@ from plainloop.inputs.preferences import weighted_examples
 from plainloop.models.devices import pick_device
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.pairs import PairConfig, PairJob
+from plainloop.plumbing.verdict import Score
 
 
 @dataclass
@@ -324,7 +339,9 @@ def main(cfg: Config) -> Record:
         rows = weighted_examples(unpaired(job.training_pairs(model, best_against_worst)))
         held_out = examples_of(unpaired(job.held_out_pairs(model, best_against_worst)))
         setup = Setup(job.tokenizer, rows, held_out, job.encoder.limit, job.judge())
-        run = job.start_run(model, len(rows), cfg.rows_per_step, judged_by=["quality", "margin"])
+        margin = Score("margin", field="gain", between="is_good", scale=cfg.beta)
+        scores = [Score("quality", field="reward"), margin]
+        run = job.start_run(model, len(rows), cfg.rows_per_step, scores=scores)
         train(cfg, model, setup, run)
         return run.finish(model)
 

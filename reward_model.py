@@ -199,7 +199,7 @@ def evaluate(
     """Does it rank the held-out pairs as their labels do? Returns (metrics, each pair's)."""
     records = gather(score_pairs(cfg, model, common.my_share(pairs), tokenizer.pad_id))
     ranked = [as_text(tokenizer, pair) | one for pair, one in zip(pairs, records, strict=True)]
-    return averages(ranked) | standard_errors(ranked, 1, ["preference_accuracy"]), ranked
+    return averages(ranked) | standard_errors(ranked, None, ["preference_accuracy"]), ranked
 
 
 @retried_if_out_of_memory
@@ -264,6 +264,7 @@ from plainloop.inputs.row import Row
 from plainloop.models.devices import pick_device
 from plainloop.plumbing.launch import launch
 from plainloop.plumbing.pairs import PairConfig, PairJob
+from plainloop.plumbing.verdict import Score
 
 
 @dataclass
@@ -316,7 +317,7 @@ def main(cfg: Config) -> Record:
         model = job.starting_model()
         pairs = weighted_examples(job.training_pairs(model, best_against_worst))
         held_out = examples_of(job.held_out_pairs(model, best_against_worst))
-        run = job.start_run(model, len(pairs), cfg.pairs_per_step, judged_by=["loss"])
+        run = job.start_run(model, len(pairs), cfg.pairs_per_step, scores=[Score("loss")])
         train(cfg, model, job.tokenizer, pairs, held_out, run)
         return run.finish(model)
 

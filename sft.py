@@ -202,7 +202,7 @@ def evaluate(cfg: TrainConfig, model: LM, chats: Sequence[Chat]) -> tuple[Record
     for key in ("loss", "token_accuracy"):  # means over all tokens, so a long row counts for more
         metrics[key] = sum(record[key] * record["tokens"] for record in records) / tokens
     metrics["exact_match"] = averages(records)["exact_match"]
-    return metrics | standard_errors(records, 1, ["exact_match"]), records
+    return metrics | standard_errors(records, None, ["exact_match"]), records
 
 
 @retried_if_out_of_memory
@@ -281,6 +281,7 @@ from plainloop.models.devices import pick_device
 from plainloop.models.loading import TuningKeys
 from plainloop.plumbing.language import LanguageJob, LMConfig
 from plainloop.plumbing.launch import launch
+from plainloop.plumbing.verdict import Score
 
 
 @dataclass
@@ -346,7 +347,8 @@ def main(cfg: Config) -> Record:
     chats = OnDemand(len(data.train), lambda i: as_chat(data.train[i]))
     with job.training():
         model = job.starting_model()
-        run = job.start_run(model, len(chats), cfg.rows_per_step)
+        scores = [Score("loss", weight="tokens")]
+        run = job.start_run(model, len(chats), cfg.rows_per_step, scores=scores)
         train(cfg, model, chats, held_out, run)
         return run.finish(model)
 

@@ -11,6 +11,7 @@ The index alone is enough to hold rows out, to count what was dropped, and to fi
 """
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import json
@@ -60,7 +61,12 @@ def hashes(row: Row, same: Key) -> list[int]:
     kind = hashed(str([columns, fate]))
     if "prompt" not in row:
         return [NO_PROBLEM, NO_PROBLEM, kind]
-    return [hashed(same(row)), hashed(json.dumps(earlier_prompt(row))), kind]
+    earlier = NO_PROBLEM
+    if prompt := earlier_prompt(row):
+        one_reply_earlier = copy.copy(row)
+        one_reply_earlier["prompt"] = prompt
+        earlier = hashed(same(one_reply_earlier))
+    return [hashed(same(row)), earlier, kind]
 
 
 class Table(Sequence[Row]):

@@ -12,9 +12,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from plainloop.common import batches
 from plainloop.inputs import stored_runs
-from plainloop.inputs.cache import Key, Table, cached
+from plainloop.inputs.cache import PROBLEM, Key, Table, cached
 from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
@@ -22,7 +24,15 @@ from plainloop.inputs.file_formats import read_hub_rows, read_rows
 from plainloop.inputs.locations import files_named, fingerprint
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.source import Source
-from plainloop.inputs.splits import hold_out, is_among, prompt_key, warn_of_leaks, with_chats_joined
+from plainloop.inputs.splits import (
+    hold_out,
+    hold_out_by_place,
+    is_among,
+    problems_of,
+    prompt_key,
+    question_key,
+    with_chats_joined,
+)
 from plainloop.models.messages import UserError, say, warn
 from plainloop.plumbing.plugins import users_code
 
@@ -43,7 +53,10 @@ class DataKeys:
     cuts_on_purpose: bool = False  # is a row that max_length cuts what was asked for?
     revisions: dict[str, str] = field(default_factory=dict)  # of the names that are on the hub
     cache_key: Any = None  # all else that decides the encoded rows
+    # The hashes of the problems that were trained on, by this run or by those it was chained from
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     # A stored run keeps the split and the rows that it had.
+    splits_by_prompt: bool = True
     joins_chats: bool = True
     predates_row_rules: bool = False
 
@@ -62,7 +75,8 @@ class Reader:
     ask: Callable[[Row], None] | None = None  # in its place, for a row that is to be answered
     made_with: Any = None  # whatever else those depend on, such as the tokenizer
     lines_as: str = "prompt"  # the column that a line of plain text becomes
-    same: Key = prompt_key  # rows with one such key are one problem
+    same: Key | None = None  # rows with one such key are one problem. By default, their prompt
+    varies: bool = False  # can one row give a new problem each time, as an environment's can?
 
 
 class Data:
@@ -72,7 +86,10 @@ class Data:
         self.keys = keys
         self.reader = reader
         self.columns = keys.columns
-        self.train = Table.of([], reader.same)
+        self.same = reader.same or (question_key if keys.splits_by_prompt else prompt_key)
+        self.seen = keys.seen  # with this run's own training problems, once they are known
+        self.leaked = 0  # held-out prompts that are scored although they are trained on
+        self.train = Table.of([], self.same)
         self.held_out: list[Row] = []
         self.test: list[Row] = []
         self.examples: list[Row] = []  # the first usable row of each kind, for all of that kind
@@ -89,10 +106,15 @@ class Data:
     def read_splits(self, used: Collection[str], with_test: bool = False) -> None:
         """`used` names the splits that will be trained on or scored."""
         self.used = used
-        train, held_out = self.split()
+        if "train" in used or with_test or not self.keys.names["eval"]:
+            train, held_out = self.split()
+        else:  # scoring eval_data takes no training rows
+            train = self.train
+            held_out = self.not_trained_on("eval", self.table("eval"), train)
         if with_test and (held_out or self.keys.names["test"]):
             train, test = self.split_test(train, held_out)
             self.test = list(test.usable())
+        self.seen = np.union1d(self.keys.seen, problems_of(train))
         self.train = train.usable()
         self.held_out = list(held_out.usable())
         self.announce()
@@ -110,7 +132,7 @@ class Data:
             rows = (held_out or train)[:A_FEW]
         self.asked = [self.finish(row, self.reader.ask or self.reader.encode) for row in rows]
         self.held_out = self.examples = [row for row in self.asked if not row.dropped]
-        self.count("rows to answer", Table.of(self.asked, self.reader.same), most=1)
+        self.count("rows to answer", Table.of(self.asked, self.same), most=1)
 
     def typed(self, prompt: str) -> Row:
         """A prompt from the command line. It fills a template that has only one gap."""
@@ -134,34 +156,55 @@ class Data:
     # Splitting. Every row with a prompt takes part, so that no limit changes which are held out.
 
     def split(self) -> tuple[Table, Table]:
+        """(training rows, held-out rows)"""
         keys = self.keys
         train = self.table("train")
         if keys.names["train"] and not keys.names["eval"]:
             if keys.joins_chats:
                 train = with_chats_joined(train)
-            return hold_out(train, keys.eval_size if keys.holds_out else 0)
-        held_out = self.table("eval")
-        if keys.names["eval"]:
-            warn_of_leaks(train, held_out, "eval_data")
-        return train, held_out
+            return self.set_aside(train, keys.eval_size if keys.holds_out else 0, "held out")
+        return train, self.not_trained_on("eval", self.table("eval"), train)
 
     def split_test(self, train: Table, held_out: Table) -> tuple[Table, Table]:
         """(training rows, test rows), for a run whose held-out rows choose its weights."""
         if self.keys.names["test"]:
-            test = self.table("test")
-            warn_of_leaks(train, test, "test_data")
-            return train, test
+            return train, self.not_trained_on("test", self.table("test"), train)
         if not self.keys.names["train"]:
             # A task may have only one held-out set, and return that again for "test".
             test = self.table("test")
             if test := test[~is_among(test, train) & ~is_among(test, held_out)]:
                 return train, test
-        train, test = hold_out(train, self.keys.eval_size, "test")
+        train, test = self.set_aside(train, self.keys.eval_size, "test")
         if not test:
             warn(
                 "there is no prompt to spare for a test set, so the report uses the validation set"
             )
         return train, test
+
+    def set_aside(self, rows: Table, most: int, purpose: str) -> tuple[Table, Table]:
+        if not self.keys.splits_by_prompt:
+            return hold_out_by_place(rows, most, purpose)
+        return hold_out(rows, most, self.keys.seen, tenth=1 if purpose == "test" else 0)
+
+    def not_trained_on(self, split: str, held: Table, train: Table) -> Table:
+        """`held`, less the prompts that this run or an earlier stage trains on.
+
+        If nothing would be left, the user means to score training rows. They stay, as `leaked`.
+        """
+        name = KEYS[split] if self.keys.names[split] else f"the task's {split} rows"
+        if self.reader.varies and not self.keys.names[split]:
+            return held
+        is_seen = is_among(held, train) | np.isin(held.index[:, PROBLEM], self.keys.seen)
+        seen = len(problems_of(held[is_seen]))
+        if seen == 0 or self.only_asks:
+            return held
+        if self.keys.splits_by_prompt and held[~is_seen].usable():
+            self.counts[f"prompts of {name}"] = {"left out, since they are trained on": seen}
+            warn(f"{seen} prompts of {name} are trained on, so they are left out of its scores")
+            return held[~is_seen]
+        self.leaked += seen
+        say(f"{seen} prompts of {name} are trained on, so its scores are not held-out scores")
+        return held
 
     # ----------------------------------------------------------------------------------------------
     # Reading and encoding
@@ -181,11 +224,11 @@ class Data:
 
         if name:
             rows = source.rows(if_none=f"{key}: {name} has no rows")
-            table = cached(self.recipe(split), rows, prepare, reader.same)
+            table = cached(self.recipe(split), rows, prepare, self.same)
             say(f"{key}: {table[0].layout}")
         else:
             rows = source.rows(if_none="task: rows('train') is empty" if split == "train" else "")
-            table = Table.of(list(map(prepare, rows)), reader.same)
+            table = Table.of(list(map(prepare, rows)), self.same)
         self.examples += [row for row, _ in table.kinds() if not row.dropped]
         if split in self.used:
             noun = f"rows of {key}" if name else f"{split} rows"
@@ -199,6 +242,7 @@ class Data:
         name = keys.names[split]
         source = [split, name, files_named(name), fingerprint(name), keys.revisions.get(name)]
         options = [self.reader.lines_as, self.only_asks, keys.predates_row_rules]
+        options.append(keys.splits_by_prompt)
         return [source, keys.cache_key, self.reader.made_with, options]
 
     def read(self, split: str) -> Iterator[Row]:

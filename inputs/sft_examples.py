@@ -15,7 +15,7 @@ from plainloop.inputs.dataset import Reader
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.sft_layouts import example_layout
-from plainloop.inputs.splits import hold_out, prompt_key
+from plainloop.inputs.splits import hold_out_by_place, prompt_key
 
 DEMONSTRATIONS = 8192  # how many are drawn from a task
 TEXT_OPENING = 16  # the most tokens of a text row that serve as a prompt to sample from
@@ -44,7 +44,7 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
         prompt, *pieces = task.demonstration(draw)
         values = {"prompt": prompt, "completion": "".join(pieces), "reply_pieces": pieces}
         rows.append(Row(values, task.__file__))
-    train, held_out = hold_out(Table.of(rows, prompt_key), eval_size)
+    train, held_out = hold_out_by_place(Table.of(rows, prompt_key), eval_size)
     return SimpleNamespace(rows={"train": train, "eval": held_out}.get, __file__=task.__file__)
 
 

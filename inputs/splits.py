@@ -8,12 +8,17 @@ import numpy as np
 
 from plainloop.common import rng
 from plainloop.inputs.cache import EARLIER, NO_PROBLEM, PROBLEM, Table
+from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.row import Row
-from plainloop.models.messages import warn
 
 
 def prompt_key(row: Row) -> str:
     return json.dumps(row["prompt"])  # a list of messages cannot be hashed, but this can
+
+
+def question_key(row: Row) -> str:
+    """The same, but a question is one problem whether a file has it as text or as a message."""
+    return json.dumps([[turn["role"], turn["content"]] for turn in as_messages(row["prompt"])])
 
 
 def is_held_out(text: str) -> bool:
@@ -42,11 +47,29 @@ def with_chats_joined(rows: Table) -> Table:
     return Table(rows.read, index)
 
 
-def hold_out(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, Table]:
-    """(the rest, a tenth of the problems). The seed has no say, so that runs can be compared.
+def hold_out(rows: Table, most: int, seen: np.ndarray, tenth: int = 0) -> tuple[Table, Table]:
+    """(the rest, up to `most` problems whose hash ends in the digit `tenth`).
 
-    Rows that share a prompt stay together, or the held-out ones would have been trained on.
+    Neither the seed, nor the order of the file, nor its other rows have a say. So a file that has
+    grown holds out nothing that was trained on. Nor are the problems `seen` ever held out.
     """
+    rows = rows[rows.index[:, PROBLEM] != NO_PROBLEM]
+    distinct = problems_of(rows)
+    unseen = distinct[~np.isin(distinct, seen)]
+    picked = unseen[unseen % 10 == tenth]
+    if len(picked) == 0:  # a small file still gets one
+        picked = unseen[:1]
+    is_held = np.isin(rows.index[:, PROBLEM], picked[: min(most, len(distinct) - 1)])
+    return rows[~is_held], rows[is_held]
+
+
+def problems_of(rows: Table) -> np.ndarray:
+    """Their hashes, each once, the lowest first."""
+    return np.setdiff1d(rows.index[:, PROBLEM], [NO_PROBLEM])
+
+
+def hold_out_by_place(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, Table]:
+    """(the rest, a tenth of the problems, drawn by their places). Stored runs were split so."""
     rows = rows[rows.index[:, PROBLEM] != NO_PROBLEM]
     problems = rows.index[:, PROBLEM]
     _, firsts = np.unique(problems, return_index=True)
@@ -60,8 +83,3 @@ def hold_out(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, 
 
 def is_among(rows: Table, others: Table) -> np.ndarray:
     return np.isin(rows.index[:, PROBLEM], others.index[:, PROBLEM])
-
-
-def warn_of_leaks(train: Table, held: Table, key: str) -> None:
-    if leaked := len(set(held.index[is_among(held, train), PROBLEM]) - {NO_PROBLEM}):
-        warn(f"{leaked} prompts of {key} are also trained on, so its scores will flatter the model")

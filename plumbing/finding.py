@@ -61,14 +61,16 @@ def trained_run(
 ) -> Config | None:
     """Among the runs of the config file `stem`, the newest of those that differ in the fewest keys.
 
-    Only the keys `may_differ` can: another temperature still means the run trained without it.
+    Only its length and the keys `may_differ` can: another temperature, say, still means the run
+    that was trained without it.
     """
     matches = []
     for out_dir in runs_named(f"runs/{stem}", r"(-.*)?"):
         cfg = config_at(out_dir)
         changed = cfg.run_folder.changed_keys()
         if cfg.run_folder.has_run() and may_differ.issuperset(changed):
-            matches.append((len(changed), cfg))
+            differences = len(changed) + (not cfg.run_folder.has_same_length())
+            matches.append((differences, cfg))
     return min(matches, key=lambda match: match[0])[1] if matches else None
 
 

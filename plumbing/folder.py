@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from plainloop.plumbing.keys import RunConfig
 
 TRAINING_FILES = ["run.json", "config.yaml", "report.json", "metrics.jsonl", "samples.jsonl"]
+TRAINING_FILES += ["trained_prompts.npy"]
 OTHER_FILES = ["eval.json", "eval_samples.jsonl", "answers.jsonl"]
 RESULTS = ["final/*", "best/*", "export/*", "base/*"]
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -92,12 +93,20 @@ class RunFolder:
     def is_finished(self) -> bool:
         return self.has_final() or "failed" in self.latest_report()
 
+    def planned(self) -> dict[str, Any]:
+        """The run's own config, which has the length that it set out for."""
+        path = self / "config.yaml"
+        return yaml.safe_load(path.read_bytes()) if path.exists() else {}
+
+    def has_same_length(self) -> bool:
+        key = "epochs" if self.cfg.epochs else "steps"
+        return self.planned().get(key) == vars(self.cfg)[key]
+
     def can_go_on(self) -> bool:
         """Is the config's length the one that the run set out for, or more than it has done?"""
-        planned = yaml.safe_load((self / "config.yaml").read_bytes())
         if self.cfg.epochs:
-            return 0 < planned.get("epochs", 0) <= self.cfg.epochs
-        return self.cfg.steps == planned["steps"] or self.cfg.steps > self.saved_step()
+            return 0 < self.planned().get("epochs", 0) <= self.cfg.epochs
+        return self.has_same_length() or self.cfg.steps > self.saved_step()
 
     def open_newest(self) -> tuple[Mapping[str, Tensor], dict[str, Any]]:
         """(tensors, state) of the newest whole checkpoint. Both are empty if there is no run."""
@@ -253,7 +262,7 @@ class RunFolder:
         if is_shards and self.path.resolve().is_relative_to(data):
             raise UserError(f"out_dir: the run's logs would be read as data from {data}")
 
-    def claim(self, made_early: Sequence[str] = ()) -> None:
+    def claim(self, made_early: Sequence[str] = (), splits_by_prompt: bool = True) -> None:
         """Write run.json. The script writes the files `made_early` before its first checkpoint."""
         record: dict[str, Any] = {"format": FORMAT, "keys": keys_of(self.cfg)}
         record["code"] = self.record().get("code", code_of(self.cfg))  # see `accept_code`
@@ -262,6 +271,7 @@ class RunFolder:
         record["revisions"] = {name: self.revision(name) for name in filter(self.revision, sources)}
         record["job_defaults"] = self.has_job_defaults()
         record["stated_answers"] = self.record().get("stated_answers", not self.has_run())
+        record["splits_by_prompt"] = splits_by_prompt
         record["row_rules"] = self.has_row_rules()
         before = self.read_record()
         if not self.has_run() and any(before.get(part) != record[part] for part in record):

@@ -1,11 +1,9 @@
-"""Is the run going well? Warnings while it trains, and a verdict at its end.
+"""Is the run going well? Warnings while it trains, and the signs that it must end.
 
 docs/metrics.md is the manual.
 """
 
-import itertools
 import math
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +14,6 @@ from plainloop.models.messages import warn
 MOST_SKIPPED = 10  # steps in a row whose gradient is not finite
 MOST_IDLE = 25  # steps without the run's first update
 NEARLY_ALL = 0.9
-FEWEST_PROMPTS = 4  # with fewer, their spread says nothing about the noise
 
 
 class GroupKeys(Protocol):
@@ -28,7 +25,7 @@ class GroupKeys(Protocol):
 
 
 class Health:
-    """Names trouble when it begins, and gives the verdict at the end.
+    """Names trouble when it begins.
 
     All that it remembers lies in the run's `state`, so a resumed run says the same.
     """
@@ -129,15 +126,6 @@ class Health:
                 )
         self.say_once(trouble, step, f"rewards are tied, at {reward:.3g} on average: {cause}")
 
-    def watch_evaluation(self, step: int, metrics: Record, samples: Sequence[Record]) -> None:
-        """Keep a score for each prompt, for the verdict. One prompt's samples go together."""
-        key = self.key_in(metrics)
-        groups = [list(group) for _, group in itertools.groupby(samples, lambda one: one["prompt"])]
-        if len(groups) == 1:  # an environment has made up the problems
-            groups = [[one] for one in samples]
-        scores = [[one.get(key, one.get("reward")) or 0 for one in group] for group in groups]
-        self.seen["after" if step else "before"] = list(map(statistics.fmean, scores))
-
     # ----------------------------------------------------------------------------------------------
     # How it ends
 
@@ -166,31 +154,6 @@ class Health:
                 rise = f"the loss rose from {before:.3g} to {after:.3g}"
                 return f"training diverged: {rise}. {advice}"
         return ""
-
-    def verdict(self) -> str:
-        """Before, best and last, and whether the change is more than the choice of prompts."""
-        state = self.state
-        before, last = state.get("before", {}), state.get("after", {})
-        key = self.key_in(last)
-        if None in (before.get(key), last.get(key)):
-            return "nothing held out was scored during training, so there is no verdict."
-        best = max(self.score(before), state.get("best_reward", self.score(last)))
-        figures = f"before {before[key]:.3f}, best {sign_of(key) * best:.3f}, last {last[key]:.3f}"
-
-        # Both evaluations had the same prompts, so the noise is that of each prompt's change.
-        pairs = zip(self.seen.get("before", []), self.seen.get("after", []), strict=False)
-        changes = [after - before for before, after in pairs]
-        gain = self.score(last) - self.score(before)
-        direction = "better" if gain > 0 else "worse"
-        if len(changes) < FEWEST_PROMPTS or not math.isfinite(sum(changes)):
-            outcome = f"It looks {direction}, but there are too few scores to tell that from noise"
-        else:
-            students_t = 2 + 3 / (len(changes) - 1)  # near enough, for 95%
-            noise = students_t * statistics.stdev(changes) / math.sqrt(len(changes))
-            outcome = f"The change is within noise (±{noise:.3f})"
-            if abs(gain) > noise:
-                outcome = f"The model got {direction}, beyond noise (±{noise:.3f})"
-        return f"held-out {key}: {figures}. {outcome if gain else 'Nothing changed'}."
 
     def best(self) -> str:
         """Where the best weights are, as a sentence to follow another."""

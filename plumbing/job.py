@@ -24,6 +24,7 @@ from plainloop.inputs.rewards import Rewards
 from plainloop.models import checkpoints, disk, lora
 from plainloop.models.messages import UserError, say
 from plainloop.models.ranks import rank, world_size
+from plainloop.plumbing import seen
 from plainloop.plumbing.display import show_sample, show_table
 from plainloop.plumbing.folder import TRAINING_FILES
 from plainloop.plumbing.keys import RunConfig
@@ -75,7 +76,7 @@ class Job:
     def read(self, reader: Reader, test_data: str | None = None) -> Data:
         """The rows that the mode needs. With `test_data`, even an empty one, a test set too."""
         cfg = self.cfg
-        self.check_folder(WRITTEN_BY.get(cfg.mode, []))
+        self.check_folder(WRITTEN_BY.get(cfg.mode, [*TRAINING_FILES, *self.logs, *self.made_early]))
         self.data = data = Data(self.data_keys(test_data or ""), reader)
         with_test = test_data is not None
         if cfg.mode == "train":
@@ -102,6 +103,8 @@ class Job:
             cuts_on_purpose=cfg.cuts_on_purpose,
             revisions={name: self.folder.revision(name) for name in names.values()},
             cache_key=[list(map(fingerprint, code)), shaping],
+            seen=seen.load_seen(cfg),
+            splits_by_prompt=seen.splits_by_prompt(cfg),
             joins_chats=self.folder.has_job_defaults(),
             predates_row_rules=not self.folder.has_row_rules(),
         )
@@ -122,14 +125,14 @@ class Job:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Inside this the run folder is ours. However it is left, the last whole step is saved."""
-        self.check_folder([*TRAINING_FILES, *self.logs, *self.made_early])
         with self.on_exit:
             if rank() == 0:
                 self.lock_folder()
             gather([])  # nobody reads the folder until it is ours
             self.folder.refuse_another_run()  # one may have begun while we were reading the rows
             if rank() == 0:
-                self.folder.claim(self.made_early)
+                self.folder.claim(self.made_early, self.data.keys.splits_by_prompt)
+                seen.save_seen(self.cfg, self.data.seen)
             gather([])
             yield
 
@@ -166,7 +169,7 @@ class Job:
         epochs = cfg.steps * per_step / examples
         say(f"{examples:,} rows, {per_step} a step: {cfg.steps:,} steps, {epochs:.3g} epochs")
 
-        run = ManagedRun(cfg, self.write_weights, self.data.counts, **options)
+        run = ManagedRun(cfg, self.write_weights, self.data.counts, self.data.leaked, **options)
         return self.on_exit.enter_context(run)
 
     # ----------------------------------------------------------------------------------------------

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from plainloop.inputs import classifier
 from plainloop.inputs.encoding import Encoder, PromptKeys
@@ -160,9 +161,9 @@ class LanguageJob(Job):
         )
         return super().rewards(load_classifier=load, **options)
 
-    def start_run(self, *args: Any, **options: Any) -> ManagedRun:
-        run = super().start_run(*args, **options)
-        is_worth_it = self.cfg.steps >= STEPS_WORTH_COMPILING and self.device.type == "cuda"
+    def start_run(self, model: nn.Module, *args: Any, **options: Any) -> ManagedRun:
+        run = super().start_run(model, *args, **options)
+        is_worth_it = self.cfg.steps >= STEPS_WORTH_COMPILING and next(model.parameters()).is_cuda
         if self.cfg.compile == "auto" and is_worth_it:
             fast_path.start_compiling()
         return run

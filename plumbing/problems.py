@@ -69,6 +69,7 @@ class ProblemJob(LanguageJob):
             self.encoder.problem,
             made_with=[self.tokenizer.identity, environment.identity, is_new],
             same=environment.problem if is_new else whole_row,
+            varies=True,
         )
         return self.read(reader)
 

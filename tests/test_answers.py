@@ -198,7 +198,7 @@ def test_last_number_needs_a_number_on_both_sides():
 
 def scored(weights, task=None, text="It is 7.", finished=True):
     rows = [Row({"prompt": "3+4?", "answer": "7"}, "here")]
-    rewards = Rewards(RunConfig(rewards=weights), task, data_of(rows))
+    rewards = Rewards(RunConfig(rewards=weights), task, data_of(rows), rows)
     return rewards.score_text(rows, [Completion([], [], [], text, finished)])[0]
 
 

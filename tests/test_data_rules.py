@@ -26,11 +26,10 @@ import lm_dpo
 import sft
 from plainloop.inputs import source
 from plainloop.inputs.dataset import Reader
+from plainloop.inputs.locations import fingerprint
 from plainloop.inputs.pair_layouts import kto_layout
-from plainloop.inputs.preferences import Preferences
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.config import load_config
-from plainloop.plumbing.folder import fingerprint
 
 # ruff: noqa: F811
 
@@ -46,9 +45,10 @@ def data_for(script, tmp_path, rows, *words):
     cfg = load_config(script.Config, words)
     if script is sft:
         return chats_of(cfg)
+    job = job_of(cfg)
     if script is grpo:
-        return grpo.Setup(cfg).data
-    return (Preferences(cfg, kto_layout) if script is kto else Preferences(cfg)).data
+        return job.read_problems(None, cfg.inject_gold)[0]
+    return job.read_preferences(kto_layout) if script is kto else job.read_preferences()
 
 
 # --------------------------------------------------------------------------------------------------

@@ -90,7 +90,7 @@ def test_every_package_is_one_of_the_six_or_in_the_extra_that_is_named():
         "messages.require('wandb', 'hf')",
         "require('wandb', 'no_such_extra')",
         "for name in ('wandb', 'scipy'):\n    require(name, 'wandb')",
-        "importlib.import_module('trl.chat_template_utils')",
+        "importlib.import_module('peft.utils')",
         "__import__('peft')",
         "importlib.import_module(name)",
     ],

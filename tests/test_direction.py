@@ -68,9 +68,10 @@ def test_the_controller_takes_more_steps_if_they_pay_and_fewer_if_they_cost(tmp_
     ]
     for weight in (1, -1):
 
-        def pay_for_nodes(*args):
+        def pay_for_nodes(*args, **options):
             return [
-                record | {"reward": weight * len(record["nodes"])} for record in rollouts(*args)
+                record | {"reward": weight * len(record["nodes"])}
+                for record in rollouts(*args, **options)
             ]
 
         monkeypatch.setattr(reinforce, "rollouts", pay_for_nodes)

@@ -70,9 +70,9 @@ def play(smol, tmp_path, monkeypatch):
             ]
 
         rngs = [common.rng(0, "test", i) for i in range(len(scripts))]
-        rows = [setup.data.train[0]] * len(scripts)
-        episodes = setup.environment.play(rows, rngs, scripted)
-        return setup, episodes, setup.environment.score_text(rows, episodes, 0, ())
+        rows = [setup.problems[0]] * len(scripts)
+        episodes = setup.environment(scripted, rows, rngs)
+        return setup, episodes, setup.reward(rows, episodes, (), 0)
 
     yield play
     plugins.forget()

@@ -150,7 +150,7 @@ def test_a_restart_reuses_a_finished_pool_unless_the_settings_differ(
             raise UserError("stopped")
 
         with monkeypatch.context() as patch:
-            patch.setattr(lm_dpo, "weighted_examples", stop)
+            patch.setattr(lm_dpo, "Setup", stop)
             assert refusal(run, "lm_dpo", folder, prompts) == "stopped"
 
     run("lm_dpo", tmp_path / "whole", prompts)

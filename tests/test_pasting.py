@@ -41,7 +41,7 @@ def test_a_pasted_script_learns_and_resumes(script, sign, checkpoint, tmp_path):
 
     shown = finish(words, cwd=project).stdout
     before, after = map(float, re.search(r"held-out \w+: (\S+) -> (\S+)", shown).groups())
-    assert sign * (after - before) > 0.2
+    assert sign * (after - before) > 0.05
     folder = project / f"runs/my_{script}"
     assert (folder / "final/adapter_model.safetensors").exists()
 

@@ -92,7 +92,7 @@ def test_it_samples_and_resumes_exactly(script, checkpoint, tmp_path):
 def test_what_it_cannot_be_combined_with_is_refused_by_name(word, checkpoint, tmp_path):
     words = ["grpo_hf", f"model={checkpoint('llama')}", "quantize=nf4", f"out_dir={tmp_path}"]
     message = refusal(call, "grpo", *words, word)
-    assert "quantize=nf4 needs" in message and word.split("=")[0] in message
+    assert "quantize=nf4" in message and word.split("=")[0] in message
 
 
 def test_a_quantised_vision_tower_gets_no_adapter(checkpoint, tmp_path):

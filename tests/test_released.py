@@ -3,9 +3,8 @@
 tests/released/ holds a folder for each release, written by record.py. Never edit one.
 """
 
-import dataclasses
-import importlib
 import json
+import runpy
 import shutil
 from types import SimpleNamespace
 
@@ -21,18 +20,28 @@ STORED = sorted(path.parent for path in ROOT.glob("tests/released/*/*/run"))
 FIRST = ROOT / "tests/released/ea543df"
 every_run = pytest.mark.parametrize("stored", STORED, ids=lambda p: f"{p.parent.name}-{p.name}")
 CHANGED_DEFAULTS = {"micro_batch", "sample_batch"}  # each is in CHANGELOG.md
+OLDER_SAMPLER = ("ea543df", "ea382a5")
 
 
-@every_run
-def test_released_keys_keep_their_defaults(stored):
-    released = json.loads((stored.parent / "keys.json").read_text())[stored.name]
-    now = dataclasses.asdict(importlib.import_module(stored.name).Config())
-    assert {key for key in released if now[key] != released[key]} <= CHANGED_DEFAULTS
+def test_every_kind_of_command_keeps_its_defaults(tmp_path):
+    """Those of a real model, with and without LoRA, as well as a tiny model's."""
+    now = runpy.run_path(str(ROOT / "tests/released/record.py"))["defaults"](tmp_path)
+    for command, keys in json.loads(
+        (ROOT / "tests/released/7ecea32/defaults.json").read_text()
+    ).items():
+        assert {key: now[command][key] for key in keys} == keys, command
+
+    # The first two releases had one set of defaults, which a tiny model still gets.
+    for release in OLDER_SAMPLER:
+        released = json.loads((ROOT / f"tests/released/{release}/keys.json").read_text())
+        for script, keys in released.items():
+            today = now[f"{script} seed=0"]
+            changed = {key for key in keys.keys() - {"model", "out_dir"} if today[key] != keys[key]}
+            assert changed <= CHANGED_DEFAULTS
 
 
-@pytest.fixture(autouse=True)
-def released_random_numbers(monkeypatch):
-    """The releases drew a row's clocks from its generator, for 16 tokens at a time. With those
+def use_older_random_numbers(monkeypatch):
+    """Two releases drew a row's clocks from its generator, for 16 tokens at a time. With those
     numbers in place of the hash, all else must give the very results that they recorded.
     """
     generators, drawn, generate = [], {}, sampler.generate
@@ -54,6 +63,12 @@ def released_random_numbers(monkeypatch):
     monkeypatch.setattr(sampler, "generate", generate_numbered)
 
 
+@pytest.fixture
+def as_released(stored, monkeypatch):
+    if stored.parent.name in OLDER_SAMPLER:
+        use_older_random_numbers(monkeypatch)
+
+
 def copy_of(stored, tmp_path):
     """A copy of the run folder that the release wrote. Returns its config."""
     shutil.copy(stored.parent / "rows.jsonl", tmp_path)
@@ -69,7 +84,7 @@ def assert_same_metrics(now, released):
 
 
 @every_run
-def test_a_stored_run_resumes_to_the_released_result(stored, tmp_path):
+def test_a_stored_run_resumes_to_the_released_result(stored, as_released, tmp_path):
     folder = call(stored.name, copy_of(stored, tmp_path), "steps=4").folder
     assert logged(folder, "step") == [1, 2, 3, 4]
     # Another processor rounds differently. One step moves a weight by about 1e-2.
@@ -87,7 +102,7 @@ def test_a_stored_run_resumes_to_the_released_result(stored, tmp_path):
 
 
 @every_run
-def test_a_stored_run_evaluates_and_exports(stored, tmp_path, capsys):
+def test_a_stored_run_evaluates_and_exports(stored, as_released, tmp_path, capsys):
     config = copy_of(stored, tmp_path)
     for mode in ("eval", "sample", "export"):
         folder = call(stored.name, config, f"mode={mode}").folder

@@ -123,23 +123,14 @@ def test_another_value_gets_another_folder(tmp_path, monkeypatch):
         + "task: lookup\n"
     )
     Path("x.yaml").write_text(settings)
-    assert [call("grpo", "x.yaml", *words).out_dir for words in ([], ["lr=0.1"], ["steps=5"])] == [
-        "runs/x",
-        "runs/x-lr=0.1",
-        "runs/x",
-    ]
+    folders = [call("grpo", "x.yaml", *words).out_dir for words in ([], ["lr=0.1"], ["steps=5"])]
+    assert folders == ["runs/x", "runs/x-lr=0.1", "runs/x-2"]
     assert (
         call("grpo", "x.yaml", "lr=0.1", "mode=sample", "temperature=0").folder.name == "x-lr=0.1"
     )
-    assert call("grpo", "x.yaml", "steps=1").out_dir == "runs/x-2"
     Path("x.yaml").write_text(settings + "beta: 0.5")
-    assert call("grpo", "x.yaml").out_dir == "runs/x-3" and logged(Path("runs/x"), "step") == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
+    assert call("grpo", "x.yaml").out_dir == "runs/x-3"
+    assert logged(Path("runs/x"), "step") == [1, 2, 3, 4]
 
 
 def test_a_folder_of_other_files_or_of_a_live_run_is_left_alone(tmp_path):

@@ -2,7 +2,7 @@
 
 Run it from the root of a checkout of that release:  python PATH/TO/record.py FOLDER
 
-It writes the config keys with their defaults, and for each script a very small run that stopped at
+It writes the defaults that each kind of command gets, and for each script a very small run that stopped at
 step 2, with the results of going on to step 4.
 """
 
@@ -21,6 +21,9 @@ OWN_KEYS = {
     "lm_dpo": ["width=8", "lr=0.01"],
     "flow_dpo": ["lora_rank=1", "lora_targets=[qkv]", "eval_samples=1", "lr=0.01"],
     "flow_grpo": ["lora_rank=1", "lora_targets=[qkv]", "eval_samples=1", "lr=0.01"],
+    "kto": ["width=8", "lr=0.01"],
+    "reward_model": ["width=8", "lora_rank=2", "lr=0.01"],
+    "distill": ["width=8", "lr=0.01"],
     "reinforce": ["width=8", "controller_width=4", "lr=0.01"],
 }
 ROWS = [{"prompt": f"a beep then a hum {i}", "answer": i} for i in range(5)]
@@ -29,6 +32,26 @@ ROWS = [{"prompt": f"a beep then a hum {i}", "answer": i} for i in range(5)]
 def write_table(path, table):
     lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def defaults(scratch):
+    """{command: the config that it gets}, for a tiny model, a real one, and one under LoRA."""
+    from plainloop.plumbing.config import load_config
+
+    (scratch / "real").mkdir()
+    (scratch / "real/config.json").write_text("{}")
+    real = f"model={scratch}/real data=rows.jsonl"
+    table = {}
+    for script in OWN_KEYS:
+        commands = ["seed=0"]
+        commands += [] if "flow" in script else [real, f"{real} steps=5", f"model={scratch}/real"]
+        commands += [] if "flow" in script or script == "reinforce" else [f"{real} lora_rank=8"]
+        for command in commands:
+            words = [*command.split(), f"out_dir={scratch}/unused"]
+            keys = dataclasses.asdict(load_config(importlib.import_module(script).Config, words))
+            keys = {key: value for key, value in keys.items() if key not in ("model", "out_dir")}
+            table[f"{script} {command}".replace(str(scratch), "$SCRATCH")] = keys
+    return table
 
 
 def record_run(script, scratch, target):
@@ -60,9 +83,8 @@ if __name__ == "__main__":
     sys.path[:0] = [".", "tests"]
     target = Path(sys.argv[1])
     target.mkdir(parents=True)
-    configs = {script: importlib.import_module(script).Config() for script in OWN_KEYS}
-    write_table(target / "keys.json", {s: dataclasses.asdict(c) for s, c in configs.items()})
     with tempfile.TemporaryDirectory() as scratch:
+        write_table(target / "defaults.json", defaults(Path(scratch)))
         for script in OWN_KEYS:
             record_run(script, Path(scratch), target / script)
         shutil.copy(Path(scratch, "rows.jsonl"), target)

@@ -1,0 +1,77 @@
+mode: train
+out_dir: $SCRATCH/reinforce
+seed: 0
+steps: 2
+epochs: 0.0
+lr: 0.01
+lr_warmup: 0
+lr_decay: none
+optimizer: adamw
+adam_betas:
+- 0.9
+- 0.999
+adam_eps: 1.0e-08
+weight_decay: 0.0
+max_grad_norm: 1.0
+device: cpu
+dtype: auto
+task: mod10
+task_args: {}
+data: $SCRATCH/rows.jsonl
+eval_data: ''
+max_dropped: 0.1
+ignore_columns: []
+eval_size: 2
+eval_every: 2
+rewards:
+  $ROOT/tests/rewards.py:varied: 1.0
+reward_messages: false
+score_by_group: false
+save_every: 2
+keep_checkpoints: 2
+show_every: 200
+prompt: ''
+export_dtype: float32
+wandb_project: ''
+tensorboard: false
+model: lstm
+adapter: ''
+width: 8
+layers: null
+warm_steps: 12
+warm_batch: 8
+warm_lr: 0.01
+chat: auto
+system_prompt: ''
+prompt_template: ''
+answer_column: ''
+chat_template_kwargs: {}
+micro_batch: 1024
+micro_tokens: null
+compile: auto
+prompts_per_step: 2
+group_size: 4
+baseline: moving
+baseline_start: 0.0
+baseline_momentum: 0.9
+entropy_weight: 0.2
+entropy_steps: 600
+controller_width: 4
+strategies:
+  Next: '{step}N'
+  Reflect: '{step}F'
+  Explore: '{step}E'
+  Decompose: '{step}D'
+  Summarize: '{step}S'
+  Recall: '{step}R'
+  Answer: '{step}A'
+step_prompt: '{edges}:'
+max_nodes: 4
+max_parents: 2
+token_budget: 16
+max_new_tokens: 4
+test_data: ''
+patience: 0
+keep_best_only: false
+search_chains: 5
+search_problems: 4
