@@ -105,7 +105,8 @@ def compare(score: Score, before: Sequence[Record], after: Sequence[Record]) -> 
     size = max(NUMBERS_AT_ONCE // N, 1)
     distances = []
     for start in range(0, RESAMPLES, size):
-        counts = draw.multinomial(N, np.full(N, 1 / N), size=min(size, RESAMPLES - start))
+        drawn = draw.integers(N, size=(min(size, RESAMPLES - start), N))
+        counts = np.stack([np.bincount(one, minlength=N) for one in drawn])
         changes, errors = estimate(both, factors, counts.astype(float))
         with np.errstate(all="ignore"):
             distances.append(np.abs(changes - change) / errors)

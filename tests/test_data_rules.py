@@ -166,7 +166,7 @@ def test_a_tasks_rows_have_one_layout_too(tmp_path, capsys):
     code = f"from plainloop.tasks.spelling import demonstration\ndef rows(split): return {rows}"
     task = saved(tmp_path / "task.py", code)
     cfg = grpo.Config(task=str(task), out_dir=f"{tmp_path}/run")
-    assert len(job_of(cfg).read(Reader(None)).train) == len(ROWS)
+    assert len(job_of(cfg).read(Reader(job_of(cfg).task)).train) == len(ROWS)
     assert "train row 21" in capsys.readouterr().err
 
 
@@ -387,3 +387,12 @@ def test_it_goes_on_if_its_rows_are_the_same_even_under_a_title_as_wide_as_its_t
     run("sft", tmp_path / "whole", f"data={tmp_path}/clean.jsonl")
     weights = [outcome(tmp_path / name)["model.safetensors"] for name in ("run", "whole")]
     assert weights[0] == weights[1]
+
+
+@pytest.mark.slow
+def test_a_row_longer_than_the_context_is_dropped_unless_max_length_cuts_it(checkpoint, tmp_path):
+    rows = [{"prompt": f"q{n}", "completion": "x y " * (200 if n == 0 else 1)} for n in range(20)]
+    words = [f"model={checkpoint('llama')}", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"]
+    words += ["eval_every=0", f"out_dir={tmp_path}/run"]
+    assert len(chats_of(load_config(sft.Config, words)).train) == 19
+    assert len(chats_of(load_config(sft.Config, [*words, "max_length=128"])).train) == 20

@@ -73,13 +73,14 @@ def copy_of(stored, tmp_path):
     """A copy of the run folder that the release wrote. Returns its config."""
     shutil.copy(stored.parent / "rows.jsonl", tmp_path)
     config = shutil.copytree(stored / "run", tmp_path / stored.name) / "config.yaml"
-    config.write_text(
-        config.read_text().replace("$SCRATCH", str(tmp_path)).replace("$ROOT", str(ROOT))
-    )
+    for path in (config, config.with_name("run.json")):
+        text = path.read_text().replace("$SCRATCH", str(tmp_path))
+        path.write_text(text.replace("$ROOT", str(ROOT)))
     return config
 
 
 def assert_same_metrics(now, released):
+    released.pop("margin_se", None)  # it took the two rows of one prompt for independent
     assert {key: now[key] for key in released} == pytest.approx(released, rel=1e-3, abs=1e-4)
 
 

@@ -2,8 +2,8 @@
 
 Run it from the root of a checkout of that release:  python PATH/TO/record.py FOLDER
 
-It writes the defaults that each kind of command gets, and for each script a very small run that stopped at
-step 2, with the results of going on to step 4.
+It writes the defaults that each kind of command gets, and for each script a very small run that
+stopped at step 2, with the results of going on to step 4.
 """
 
 import dataclasses
@@ -65,9 +65,9 @@ def record_run(script, scratch, target):
     call(script, folder / "config.yaml", "mode=export")
     unneeded = shutil.ignore_patterns(".lock", "*-000*[0-9]", "export", "eval.json")  # wav folders
     shutil.copytree(folder, target / "run", ignore=unneeded)
-    path = target / "run/config.yaml"  # the test fills these two places in
-    text = path.read_text().replace(str(scratch), "$SCRATCH")
-    path.write_text(text.replace(str(Path.cwd()), "$ROOT"))
+    for path in (target / "run/config.yaml", target / "run/run.json"):
+        text = path.read_text().replace(str(scratch), "$SCRATCH")  # the test fills these two in
+        path.write_text(text.replace(str(Path.cwd()), "$ROOT"))
     shutil.copy(folder / "eval.json", target / "eval.json")
 
     from safetensors.torch import load_file
