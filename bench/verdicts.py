@@ -12,7 +12,7 @@ from plainloop.common import Record
 from plainloop.plumbing.verdict import Score, compare
 
 RUNS = 1000
-Rows = Callable[[np.random.Generator, int, float], tuple[list[Record], list[Record]]]
+Simulation = Callable[[np.random.Generator, int, float], tuple[list[Record], list[Record]]]
 
 
 def prompt_of_each_row(draw: np.random.Generator, prompts: int) -> np.ndarray:
@@ -88,7 +88,7 @@ def skewed_rewards(
 
 NORMAL = np.random.default_rng(0).normal(size=2_000_000)
 NORMAL = np.concatenate([NORMAL, -NORMAL])
-CASES: dict[str, tuple[Score, Rows]] = {
+CASES: dict[str, tuple[Score, Simulation]] = {
     "`sft.py`, `distill.py`: a mean over tokens": (Score("loss", weight="tokens"), token_losses),
     "`lm_dpo.py`, `reward_model.py`: a pair's loss": (Score("loss"), pair_losses),
     "`kto.py`: the margin": (Score("margin", field="gain", between="is_good", scale=0.1), gains),
@@ -97,7 +97,9 @@ CASES: dict[str, tuple[Score, Rows]] = {
 }
 
 
-def called(score: Score, rows: Rows, prompts: int, shift: float, runs: int) -> tuple[float, float]:
+def called(
+    score: Score, rows: Simulation, prompts: int, shift: float, runs: int
+) -> tuple[float, float]:
     """(the share of runs that are called beyond noise, the true standard error of the change)"""
     draw = np.random.default_rng([prompts, shift > 0])
     changes = [compare(score, *rows(draw, prompts, shift)) for _ in range(runs)]

@@ -174,7 +174,8 @@ def runs_past(error: ValueError, start: int, window: int) -> bool:
 def are_several_rows(cells: list[str]) -> bool:
     """Many programs write TSV with no quoting, so a stray quote can swallow the rows below it."""
     lines = [line.split("\t") for line in "\t".join(cells).split("\n")]
-    return len(lines) > 1 and all(len(line) == len(cells) > 1 and line[0] for line in lines)
+    are_whole_rows = all(len(line) == len(cells) and line[0] for line in lines)
+    return len(lines) > 1 and len(cells) > 1 and are_whole_rows
 
 
 class Reader:

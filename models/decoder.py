@@ -26,7 +26,7 @@ from .fast_path import compiled
 from .kv_cache import KVCache
 from .logprobs import chunked_logprobs
 from .memory import recomputed
-from .rows import Ids, Rows, Tokens, pad
+from .rows import Ids, PackedBatch, Tokens, pad
 from .sizes import Sizes
 
 Config = dict[str, Any]  # the contents of a checkpoint's config.json
@@ -54,7 +54,7 @@ class LM(nn.Module):
 
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
-        return self.forward(Rows(prompts, replies, self.device))
+        return self.forward(PackedBatch(prompts, replies, self.device))
 
     def new_cache(self, prompts: list[Ids], max_new_tokens: int) -> Any:
         return KVCache(self, prompts, max_new_tokens)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .attention import PLAIN, Variant, flash, has_flash, shares
-from .rows import Ids, Recurrence, Rows, State, joined, select
+from .rows import Ids, PackedBatch, Recurrence, State, joined, select
 from .sizes import micro_batches
 
 
@@ -69,7 +69,7 @@ class KVCache:
         return parts
 
 
-class Prefill(Rows):
+class Prefill(PackedBatch):
     """Some of the prompts. Each is read once, and what it leaves is copied to each of its rows."""
 
     def __init__(self, cache: KVCache, batch: list[int]) -> None:

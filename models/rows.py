@@ -1,7 +1,7 @@
 """Rows of tokens as one flat list: a padding-free batch, in which a prompt stands once.
 
 The textbook batch is a rectangle, (rows, tokens), with padding and a mask to hide it. But most of a
-model works on each token alone. So a model takes a flat list of the real tokens, and `Rows` tells
+model works on each token alone. So a model takes a flat list of the real tokens, and `PackedBatch` tells
 the few layers that mix tokens who reads from whom. A prompt is in the list once, however many
 replies it has. For the prompt "a b c" with the replies "d e ." and "f g .":
 
@@ -39,7 +39,7 @@ Recurrence = Callable[[Tensor, Tensor | None, State], tuple[Tensor, State]]
 
 
 class Tokens(Protocol):
-    """What a model reads: `Rows` in training, and one step of the KV cache in sampling."""
+    """What a model reads: `PackedBatch` in training, and one step of the KV cache in sampling."""
 
     ids: Tensor  # (N,)
     positions: Tensor  # (N,) of each token in its row
@@ -53,7 +53,7 @@ class Tokens(Protocol):
         """Run a layer with a state along each row: (N, D) -> (N, D)."""
 
 
-class Rows:
+class PackedBatch:
     """Prompts and their replies as one flat list, as drawn above. Neither may be empty."""
 
     def __init__(self, prompts: Sequence[Ids], replies: Sequence[Ids], device: torch.device):
@@ -172,7 +172,7 @@ class InRectangles:
     its state is taken. Replies are padded on the right, where no real token sees it.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: PackedBatch) -> None:
         device = rows.ids.device
         self.order: dict[Ids, int] = {}  # of the prompts' states
         self.prompts = []  # (places, mask): (B, T) each

@@ -171,7 +171,7 @@ class Servers:
             choice = json.loads(answer)["choices"][0]
             ids = [int(token) for token in choice["token_ids"]]
             logprobs = [float(logp) for logp in choice["logprobs"]["token_logprobs"]]
-            if len(ids) == len(logprobs) > 0:
+            if ids and len(ids) == len(logprobs):
                 return Reply(ids, logprobs)
         raise UserError(f"vllm_urls: {url} did not return token ids with their log-probabilities")
 

@@ -105,10 +105,11 @@ class Health:
         elif reward >= usual:
             self.seen["has_fallen"] = self.seen.get("has_fallen") and reward < highest
 
+        is_at_its_best = lowest < highest and reward == highest
         if self.seen.get("has_fallen"):
             trouble = "fallen"
             cause = f"the reward has fallen from {usual:.3g}: the updates did harm. Lower lr"
-        elif metrics.get("accuracy", 0) > NEARLY_ALL or lowest < highest == reward:
+        elif metrics.get("accuracy", 0) > NEARLY_ALL or is_at_its_best:
             trouble = "solved"
             cause = "the model solves these prompts. To learn more it needs harder ones"
         elif metrics["distinct"] * keys.group_size < 1.5 <= keys.group_size:

@@ -47,7 +47,7 @@ def planted(name, right, wrong):
     exec(source.replace(right, wrong), vars(module))
     users = {
         "attention": [(rows, "flash"), (kv_cache, "flash")],
-        "rows": [(decoder, "Rows")],
+        "rows": [(decoder, "PackedBatch")],
         "kv_cache": [(decoder, "KVCache")],
         "sampler": [(sampler, "generate")],
     }

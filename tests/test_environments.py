@@ -94,7 +94,7 @@ def test_a_tool_episode_has_the_templates_ids(template, play, tmp_path):
     messages += [{"role": "tool", "content": "2"}, {"role": "tool", "content": "3"}, calls(2)]
     messages += [{"role": "tool", "content": "5"}, {"role": "assistant", "content": "Done."}]
     theirs = AutoTokenizer.from_pretrained(tmp_path / template)
-    tools = [setup.environment.example.add]
+    tools = [setup.environment.__self__.example.add]
     expected = theirs.apply_chat_template(messages, tools=tools, return_dict=False)
     assert [*episode.prompt, *episode.ids] == expected[:-1]  # the template ends on a line break
     own = [token for token, sampled in zip(episode.ids, episode.sampled, strict=True) if sampled]

@@ -159,7 +159,7 @@ def limit_passes(monkeypatch, most_rows, in_backward):
     for kind in (Decoder, LSTM, TransformersLM):
 
         def forward(model, tokens, own=kind.forward):
-            is_too_large = type(tokens) is rows.Rows and len(tokens.reply_places) > most_rows
+            is_too_large = type(tokens) is rows.PackedBatch and len(tokens.reply_places) > most_rows
             if not is_too_large:
                 return own(model, tokens)
             refused.append(tokens)

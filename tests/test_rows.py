@@ -50,7 +50,7 @@ class Watch(TorchDispatchMode):
 
 def test_the_list_that_the_docstring_draws():
     a, b, c, d, e, f, g, end = range(1, 9)
-    flat = rows.Rows([[a, b, c]] * 3, [[d, e, end], [f, g, end], [end]], "cpu")
+    flat = rows.PackedBatch([[a, b, c]] * 3, [[d, e, end], [f, g, end], [end]], "cpu")
     assert flat.ids.tolist() == [a, b, c, d, e, f, g]
     assert flat.positions.tolist() == [0, 1, 2, 3, 4, 3, 4]
     assert flat.ids[flat.keys].tolist() == [a, b, c, d, e, a, b, c, f, g]

@@ -112,7 +112,7 @@ def is_short():
     return os.environ["RANK"] == "1" and '"step": 1' in now["log"].read_text()
 
 def forward(model, tokens):
-    size = len(tokens.reply_places) if type(tokens) is rows.Rows else 0
+    size = len(tokens.reply_places) if type(tokens) is rows.PackedBatch else 0
     if model.device.type == "meta" or size <= now["most"] or not is_short():
         return read(model, tokens)
     if now["where"] == "kept":  # it fits only if it is recomputed
