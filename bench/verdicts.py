@@ -49,7 +49,8 @@ def pair_losses(
     """Every pair starts at ln 2, and its loss is then skewed."""
     prompt = prompt_of_each_row(draw, prompts)
     margins = 0.5 * moves(draw, prompt)
-    expected = np.logaddexp(0, -0.5 * np.sqrt(2) * NORMAL).mean()
+    points, weights = np.polynomial.hermite_e.hermegauss(40)  # to average over a normal
+    expected = np.logaddexp(0, -0.5 * np.sqrt(2) * points) @ weights / weights.sum()
     after = np.logaddexp(0, -margins) - expected + np.log(2) + shift
     return as_records(prompt=prompt, loss=np.full(len(prompt), np.log(2))), as_records(
         prompt=prompt, loss=after
@@ -86,8 +87,6 @@ def skewed_rewards(
     return as_records(prompt=prompt, reward=before), as_records(prompt=prompt, reward=after + shift)
 
 
-NORMAL = np.random.default_rng(0).normal(size=2_000_000)
-NORMAL = np.concatenate([NORMAL, -NORMAL])
 CASES: dict[str, tuple[Score, Simulation]] = {
     "`sft.py`, `distill.py`: a mean over tokens": (Score("loss", weight="tokens"), token_losses),
     "`lm_dpo.py`, `reward_model.py`: a pair's loss": (Score("loss"), pair_losses),

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from .fast_path import compiled
 from .kv_cache import KVCache
-from .logprobs import chunked_logprobs
+from .logprobs import entropy_of, per_token, target_logprobs
 from .memory import recomputed
 from .rows import Ids, PackedBatch, Tokens, pad
 from .sizes import Sizes
@@ -63,9 +63,26 @@ class LM(nn.Module):
         self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
     ) -> Tensor:
         """log p of every reply token, given all before it: (B, T), with 0 as padding."""
+        [logp] = self.at_each_token(prompts, replies, temperature, [target_logprobs])
+        return logp
+
+    def logprobs_and_entropy(
+        self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Those, and the entropy of the distribution that each token was drawn from: (B, T) each.
+
+        Both carry a gradient.
+        """
+        measures = [target_logprobs, entropy_of]
+        logp, entropy = self.at_each_token(prompts, replies, temperature, measures)
+        return logp, entropy
+
+    def at_each_token(
+        self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float, measures: Any
+    ) -> list[Tensor]:
         targets, mask = pad(replies, self.device)
-        logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
-        return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
+        values = per_token(self, self.read(prompts, replies), targets[mask], temperature, measures)
+        return [flat.new_zeros(mask.shape).masked_scatter(mask, flat) for flat in values.unbind(1)]
 
     @property
     def recomputes(self) -> bool:

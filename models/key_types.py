@@ -12,6 +12,11 @@ NonNegative = Annotated[float, ("a number, 0 or more", lambda v: v >= 0)]
 Fraction = Annotated[float, ("a number from 0 up to, but not including, 1", lambda v: 0 <= v < 1)]
 Share = Annotated[float, ("a number above 0 and at most 1", lambda v: 0 < v <= 1)]
 
+Steps = Annotated[
+    int | float,
+    ("a whole number, or a share from 0 to 1", lambda v: 0 <= v < 1 or v == abs(int(v))),
+]
+
 # It also says what kind of key it is. In training, a change to any key that is not "free" makes
 # another run.
 Free = Annotated[T, "free"]  # may change when a run is resumed

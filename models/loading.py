@@ -48,7 +48,8 @@ class LoRAKeys:
 
     lora_rank: Whole = 0  # 0 trains every weight; an adapter that is started from brings its own
     lora_alpha: Positive = 32.0  # the adapter's output is scaled by alpha / rank
-    # layer names; empty means all linear layers but a language model's head and frozen ones
+    # layer names; empty, or all-linear, means all linear layers but a language model's head and
+    # frozen ones
     lora_targets: list[str] = field(default_factory=list)
 
 
@@ -271,8 +272,9 @@ def add_score(model: LM, files: list[Path]) -> None:
 
 def add_adapter(keys: LoRAKeys, network: nn.Module, seed: int, towers: Sequence[str] = ()) -> None:
     torch.manual_seed(seed)  # every rank must draw the same adapter
+    targets = [] if keys.lora_targets == ["all-linear"] else keys.lora_targets  # as peft says it
     try:
-        lora.add_lora(network, keys.lora_rank, keys.lora_alpha, keys.lora_targets, spared=towers)
+        lora.add_lora(network, keys.lora_rank, keys.lora_alpha, targets, spared=towers)
     except ValueError as error:
         raise UserError(f"lora_targets: {error}") from error
 

@@ -1,9 +1,9 @@
 """Rows of tokens as one flat list: a padding-free batch, in which a prompt stands once.
 
 The textbook batch is a rectangle, (rows, tokens), with padding and a mask to hide it. But most of a
-model works on each token alone. So a model takes a flat list of the real tokens, and `PackedBatch` tells
-the few layers that mix tokens who reads from whom. A prompt is in the list once, however many
-replies it has. For the prompt "a b c" with the replies "d e ." and "f g .":
+model works on each token alone. So a model takes a flat list of the real tokens, and a
+`PackedBatch` tells the few layers that mix tokens who reads from whom. A prompt is in the list
+once, however many replies it has. For the prompt "a b c" with the replies "d e ." and "f g .":
 
     ids           a  b  c  d  e  f  g       a reply's last token is predicted, but never fed in
     positions     0  1  2  3  4  3  4

@@ -84,6 +84,7 @@ def split(model: Any, device: torch.device) -> None:
         unit.set_custom_all_gather(Exchange("all_gather"))
         unit.set_custom_reduce_scatter(Exchange("reduce_scatter"))
     fsdp.register_fsdp_forward_method(model, "logprobs")
+    fsdp.register_fsdp_forward_method(model, "logprobs_and_entropy")
     model.is_sharded = True
     model.is_recordable = False  # its hooks wait on other streams
     model.to_empty(device=device)

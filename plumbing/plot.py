@@ -43,13 +43,18 @@ def draw(folders: list[Path], keys: list[str]) -> Any:
 
     columns = min(len(keys), 4)
     rows = math.ceil(len(keys) / columns)
-    figure = pyplot().figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+    figure = pyplot().figure(
+        figsize=(4 * columns, 3 * rows + 0.25 * len(runs)), layout="constrained"
+    )
     for place, key in enumerate(keys, start=1):
         axes = figure.add_subplot(rows, columns, place, title=key, xlabel="step")
         for n, (folder, metrics) in enumerate(runs.items()):
             axes.plot(*curve(metrics, key, "train"), color=f"C{n}", linewidth=0.7, alpha=0.6)
             axes.plot(*curve(metrics, key, "eval"), "o-", color=f"C{n}", label=folder.name)
-    figure.axes[0].legend(fontsize="small")
+    # Below the panels, a run on each line, so that long names hide nothing.
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside lower left", fontsize="small"
+    )
     return figure
 
 
@@ -61,7 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         Path(args.out).parent.mkdir(parents=True, exist_ok=True)
-        draw(args.runs, args.keys).savefig(args.out, dpi=100)
+        draw(args.runs, args.keys).savefig(args.out, dpi=100, bbox_inches="tight")
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"wrote {args.out}")

@@ -9,11 +9,13 @@ import inspect
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
 from plainloop.models.messages import nearest
+from plainloop.plumbing.other_names import our_name_for
 
 MOST_ALIASES = 16  # each may double the size of what it stands in
 NULLS = ("", "~", "null", "Null", "NULL")
@@ -75,6 +77,22 @@ def parse_yaml(text: str | bytes) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def without_dashes(words: Sequence[str]) -> list[str]:
+    """--lora-rank 8 and --lora-rank=8 are lora_rank=8. An option with no value is true."""
+    plain = []
+    waiting = list(words)
+    while waiting:
+        word = waiting.pop(0)
+        if word.startswith("--"):
+            key, equals, value = word.removeprefix("--").partition("=")
+            if not equals:
+                has_value = waiting and not waiting[0].startswith("--")
+                value = waiting.pop(0) if has_value else "true"
+            word = f"{key.replace('-', '_')}={value}"
+        plain.append(word)
+    return plain
+
+
 def parse_words(cls: type, words: list[str]) -> dict[str, Any]:
     """key=value words, as `parse_yaml` would give them from a file."""
     kinds = field_types(cls)
@@ -117,7 +135,8 @@ def typed(cls: type, raw: Any) -> dict[str, Any]:
     for key in raw:
         if key not in kinds:
             shown = str(key).replace("\u00a0", "<no-break space>")  # pasted from a web page
-            raise ValueError(f"unknown key {shown}{nearest(key, kinds)}; --help lists the keys")
+            hint = our_name_for(key, kinds) or nearest(key, kinds)
+            raise ValueError(f"unknown key {shown}{hint}; --help lists the keys")
     return {str(key): coerce(key, value, kinds[key]) for key, value in raw.items()}
 
 
@@ -138,12 +157,17 @@ def coerce(key: str, value: Any, kind: Any) -> Any:
         return result
     if kind is Any:
         return by_its_looks(value)
+    if kind == int | float:
+        number = coerce(key, value, float)
+        return int(number) if number.is_integer() else number
     if type(None) in args:
         return None if value is None else coerce(key, value, args[0])
     if origin is list:
         items = re.split(r"\s*,\s*", value) if isinstance(value, str) else value or []
         check(isinstance(items, list), "a list, like [a, b]")
         return [coerce(key, item, args[0]) for item in items]
+    if kind == dict[str, float] and not isinstance(value, dict):  # names alone each weigh 1
+        return dict.fromkeys(coerce(key, value, list[str]), 1.0)
     if origin is dict:
         check(isinstance(value or {}, dict), "a mapping, like {name: 1.0}")
         return {str(name): coerce(f"{key}: {name}", value[name], args[1]) for name in value or {}}

@@ -199,7 +199,7 @@ def test_chunked_logprobs_are_the_plain_ones_and_keep_far_less(frozen, monkeypat
     )
     monkeypatch.setattr(memory, "CPU_MEMORY", 1)
     chunked, chunked_bytes = saved_bytes(
-        lambda: logprobs.chunked_logprobs(model, hidden, targets, 0.7)
+        lambda: logprobs.per_token(model, hidden, targets, 0.7, [logprobs.target_logprobs])[:, 0]
     )
     torch.testing.assert_close(chunked, plain)
     inputs, weights = [hidden] if frozen else [hidden, model.lm_head.weight], torch.randn(700)

@@ -79,8 +79,9 @@ def base_as_reference(monkeypatch):
             ["average=sequence", "ratio=sequence"],
         ),
         ({"loss_type": "cispo", "epsilon_high": 5.0}, ["loss=cispo"]),
+        ({"loss_type": "grpo", "entropy_coef": 0.5}, ["average=sequence", "entropy_weight=0.5"]),
     ],
-    ids=["grpo", "dapo", "dr_grpo", "gspo", "cispo"],
+    ids=["grpo", "dapo", "dr_grpo", "gspo", "cispo", "entropy"],
 )
 def test_grpo_gradient(theirs, ours, checkpoint, tmp_path, monkeypatch):
     from trl import GRPOConfig, GRPOTrainer

@@ -38,7 +38,7 @@ def grpo_loss(
     logp: torch.Tensor,  # (B, T) log p of each completion token now; only this has a gradient
     old_logp: torch.Tensor,  # (B, T) the same under the policy that sampled it, before any top_p
     ref_logp: torch.Tensor | None,  # (B, T) the same under the starting model; None if beta is 0
-    advantages: torch.Tensor,  # (B,)
+    advantages: torch.Tensor,  # (B,), or (B, T) for an advantage of each token's own
     mask: torch.Tensor,  # (B, T) True on tokens that the model chose: not padding or a tool's
     beta: float = 0.0,
     clip_low: float = 0.2,
@@ -49,6 +49,9 @@ def grpo_loss(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns three (B,) tensors: each row's loss, KL and clipped tokens, summed over the row."""
     largest_exponent = 20  # exp(20) is 5e8. Much more would overflow, and spoil the whole gradient
+
+    if advantages.dim() == 1:
+        advantages = advantages[:, None]
 
     # Why a ratio? Sampling is slow, so we may want several updates from one batch. After the first,
     # the samples come from an older policy than the one we are improving. Weighting each token by
@@ -63,8 +66,8 @@ def grpo_loss(
     # Why clip? Old samples can be trusted only near the policy that drew them. Say a token's ratio
     # has reached 1.3. With A = +1, min(1.3, 1.2) is the constant 1.2: it has risen enough, and gets
     # no more gradient. With A = -1, min(-1.3, -1.2) keeps the gradient, which pulls it back down.
-    plain = ratio * advantages[:, None]
-    clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages[:, None]
+    plain = ratio * advantages
+    clipped = ratio.clamp(1 - clip_low, 1 + clip_high) * advantages
     policy_loss = -torch.minimum(plain, clipped) * importance
     was_clipped = (clipped < plain) & mask
     if cispo:
@@ -72,7 +75,7 @@ def grpo_loss(
         # 2506.13585) keeps every token's gradient, A * grad log p, and only caps its weight.
         cap = 5
         weight = ratio.clamp(max=cap).detach()
-        policy_loss = -weight * advantages[:, None] * logp * importance
+        policy_loss = -weight * advantages * logp * importance
         was_clipped = (ratio > cap) & mask
 
     # Why a KL term? A policy that only chases a reward will find its flaws: for a sentiment
