@@ -92,7 +92,7 @@ def reply_scores(model: LM, pairs: list[Example], pad_id: int) -> Tensor:
     sequences = [pair.sequences for pair in pairs]
     hidden = batching.last_hidden_states(model, sequences, pad_id)  # (B, 2, D)
     # The head is a linear layer from D numbers to one, with no bias, since a bias would cancel in
-    # the loss. `load_model(with_score=True)` adds it. It starts at 0, so at first all replies tie.
+    # the loss. `load_model(with_score=True)` adds it. A new one starts at 0, so all replies tie.
     head: nn.Linear = network(model).score
     return head(hidden.float())[..., 0]
 
@@ -277,12 +277,23 @@ class Config(TrainConfig, PairConfig):
             raise UserError("shard=true cannot split a reward model. Use LoRA to save memory")
 
 
+def check_writer(cfg: Config, model: LM, rows: Sequence[Row]) -> None:
+    """The starting model writes the replies that rows lack. Not every reward model can."""
+    lacking = [row for row in rows if not own_replies(row)]
+    if lacking and model.lacks_head:
+        raise lacking[0].error(
+            f"the row has no replies, and model={cfg.model} has no language-model head to write "
+            "any. Give rows with chosen and rejected"
+        )
+
+
 def score_rows(cfg: Config, job: PairJob, rows: list[Row]) -> list[Record]:
     """mode=sample: the scores of each row's own replies. The starting model writes any it lacks."""
     model = job.trained_model()
     written = []
     if lacking := [row for row in rows if not own_replies(row)]:
         start = job.starting_model()
+        check_writer(cfg, start, lacking)
         write = common.writer(
             start, job.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
         )
@@ -309,11 +320,13 @@ def main(cfg: Config) -> Record:
         # Where rows are only prompts, the starting model writes the replies.
         model = job.trained_model()
         writer = model if all(map(own_replies, data.held_out)) else job.starting_model()
+        check_writer(cfg, writer, data.held_out)
         held_out = examples_of(job.held_out_pairs(writer, best_against_worst))
         return job.report(*evaluate(cfg, model, job.tokenizer, held_out))
 
     with job.training():
         model = job.starting_model()
+        check_writer(cfg, model, data.examples)
         pairs = weighted_examples(job.training_pairs(model, best_against_worst))
         held_out = examples_of(job.held_out_pairs(model, best_against_worst))
         run = job.start_run(model, len(pairs), cfg.pairs_per_step, judged_by=["loss"])

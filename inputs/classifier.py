@@ -1,29 +1,31 @@
 """A sequence classifier as a reward: `rewards={ORG/NAME: 1}`, a folder, or either with #LABEL.
 
-One that reward_model.py wrote runs on our own loader, and reads a row as it did in training. Any
-other runs on transformers: in its chat template if it has one, and else on the prompt and the
-reply.
+A reward model runs on the loader that reward_model.py trains with, whoever saved it. What that
+loader refuses, such as an encoder or a head with several labels, runs under transformers' class.
+
+One of ours reads a row as it did in training. Any other reads it as transformers would put it: in
+its chat template if it has one, and else as the prompt and the reply.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from plainloop.inputs.encoding import Encoder, PromptKeys
-from plainloop.inputs.hub_classifier import HubClassifier
+from plainloop.inputs.hub_classifier import HubClassifier, tokenized
 from plainloop.inputs.row import Row
-from plainloop.models import batching, hub, loading, saving
+from plainloop.models import batching, hub, loading, saving, scorers
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.devices import compute_dtype
-from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError
 from plainloop.models.recovery import retried_if_out_of_memory
 
+Reward = Callable[[list[Row], list[str]], list[float]]
 
-@retried_if_out_of_memory
-@torch.no_grad()
+
 def score_replies(
     keys: PassKeys, encoder: Encoder, model: LM, rows: Sequence[Row], replies: Sequence[Any]
 ) -> list[float]:
@@ -34,44 +36,52 @@ def score_replies(
             ids, _ = encoder.with_reply(row, reply)
         except ValueError as error:
             raise row.error(str(error)) from None
-        ids = ids[-encoder.tokenizer.context :]
-        texts.append([ids[:1], ids[1:]])
+        texts.append(ids[-encoder.tokenizer.context :])
+    return score_ids(keys, model, texts, encoder.tokenizer.pad_id)
+
+
+@retried_if_out_of_memory
+@torch.no_grad()
+def score_ids(keys: PassKeys, model: LM, texts: list[list[int]], pad_id: int) -> list[float]:
+    rows = [[ids[:1], ids[1:]] for ids in texts]
     scores = []
-    for places in batching.lone_micro_batches(keys, model, texts):
-        own = [texts[i] for i in places]
-        hidden = batching.last_hidden_states(model, own, encoder.tokenizer.pad_id)
+    for places in batching.lone_micro_batches(keys, model, rows):
+        hidden = batching.last_hidden_states(model, [rows[i] for i in places], pad_id)
         scores += saving.network(model).score(hidden.float()).flatten().tolist()
     return scores
 
 
-def as_reward(
-    name: str, keys: PassKeys, device: torch.device, dtype: str
-) -> Callable[..., list[float]]:
+def as_reward(name: str, keys: PassKeys, device: torch.device, dtype: str) -> Reward:
     """The reward function for such a name. Its model is loaded once."""
     source, _, label = name.partition("#")
     with hub.named_by("rewards"):
-        folder = hub.find(source)
-        config = read_json(folder / "config.json", optional=True)
-        adapter = read_json(folder / "adapter_config.json", optional=True)
-        is_ours = (folder / hub.PROMPT_FILE).exists()
-        if not loading.is_classifier(config) and not (is_ours and "SEQ_CLS" in adapter.values()):
-            raise UserError(f"{source} is no sequence classifier with whole weights")
-        labels = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-        column = 0 if is_ours and not label else label_number(source, labels, label)
-        if not is_ours:
-            products = compute_dtype(dtype, device, tiny=False)
-            classifier = HubClassifier(source, column if label else None, device, products)
-            return lambda rows, texts: classifier.score([row["prompt"] for row in rows], texts)
+        if not scorers.is_scorer(*hub.base_and_adapter(source)):
+            raise UserError(f"{source} is no sequence classifier, nor an adapter of one")
+        if (hub.find(source) / hub.PROMPT_FILE).exists():
+            label_number(source, {0: "score"}, label)
+            return our_reward_model(source, keys, device, dtype)
+        if not label:
+            with contextlib.suppress(UserError):  # transformers may load it, or will say why not
+                return published_reward_model(source, keys, device, dtype)
+        return any_classifier(source, label, device, dtype)
 
-        base, own_adapter = hub.base_and_adapter(source)
-        # It reads a prompt as it did in training. The policy's prompt_template is applied already.
-        trained = hub.prompt_keys(source)
-        names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
-        prompts = PromptKeys(**{key: trained[key] for key in names})
-        encoder = Encoder(prompts, loading.load_tokenizer(base, own_adapter))
-        model = loading.load_model(
-            base, device, adapter=own_adapter, dtype=dtype, with_score=True, only_scores=True
-        )
+
+def load_reward_model(source: str, device: torch.device, dtype: str) -> tuple[Any, LM]:
+    """Its tokenizer, and the model, frozen."""
+    base, adapter = hub.base_and_adapter(source)
+    tokenizer = loading.load_tokenizer(base, adapter)
+    model = loading.load_model(
+        base, device, adapter=adapter, dtype=dtype, with_score=True, only_scores=True
+    )
+    return tokenizer, model
+
+
+def our_reward_model(source: str, keys: PassKeys, device: torch.device, dtype: str) -> Reward:
+    tokenizer, model = load_reward_model(source, device, dtype)
+    # It reads a prompt as it did in training. The policy's prompt_template is applied already.
+    trained = hub.prompt_keys(source)
+    names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
+    encoder = Encoder(PromptKeys(**{key: trained[key] for key in names}), tokenizer)
 
     def reward(rows: list[Row], texts: list[str]) -> list[float]:
         for row in rows:
@@ -81,12 +91,33 @@ def as_reward(
     return reward
 
 
-def label_number(source: str, labels: dict[str, str], label: str) -> int:
+def published_reward_model(source: str, keys: PassKeys, device: torch.device, dtype: str) -> Reward:
+    tokenizer, model = load_reward_model(source, device, dtype)
+
+    def reward(rows: list[Row], texts: list[str]) -> list[float]:
+        ids = []
+        for row, text in zip(rows, texts, strict=True):
+            ids.append(tokenized(tokenizer.hf, row["prompt"], text, tokenizer.context).input_ids)
+        return score_ids(keys, model, ids, tokenizer.pad_id)
+
+    return reward
+
+
+def any_classifier(source: str, label: str, device: torch.device, dtype: str) -> Reward:
+    classifier = HubClassifier(source, None, device, compute_dtype(dtype, device, tiny=False))
+    classifier.label_id = label_number(source, classifier.model.config.id2label, label)
+    return lambda rows, texts: classifier.score([row["prompt"] for row in rows], texts)
+
+
+def label_number(source: str, labels: dict[int, str], label: str) -> int | None:
+    """None for a model that has one score."""
     if len(labels) == 1 and label:
         raise UserError(f"{source} has one score and no classes, so leave out #{label}")
+    if len(labels) == 1:
+        return None
     for number, known in labels.items():
-        if len(labels) == 1 or known.lower() == label.lower():
-            return int(number)
+        if known.lower() == label.lower():
+            return number
     raise UserError(
         f"{source} has several labels: {', '.join(labels.values())}. "
         f"Choose one, as in {source}#{[*labels.values()][-1]}"

@@ -1,6 +1,7 @@
-"""A sequence classifier that transformers loads, as a scorer of replies."""
+"""A sequence classifier that others published: the text that it reads, and its scores."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,14 +9,14 @@ from torch import Tensor
 from plainloop.common import batches
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.models import hub
-from plainloop.models.messages import require, told_as
+from plainloop.models.classifiers import load_classifier
 from plainloop.models.tokenizer import Messages
 
 BATCH_SIZE = 16
 
 
 class HubClassifier:
-    """`source` is a hub id or a folder.
+    """It runs under transformers' own class. `source` is a hub id or a folder.
 
     A reply's score is the probability of the class `label_id`, or with None the only logit.
     """
@@ -23,17 +24,9 @@ class HubClassifier:
     def __init__(
         self, source: str, label_id: int | None, device: torch.device, dtype: torch.dtype
     ) -> None:
-        transformers = require("transformers", "hf", "a classifier as a reward")
-        transformers.logging.disable_progress_bar()
-        folder = hub.weight_files(source)[0].parent
-        with told_as(f"transformers cannot load {source}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                folder, dtype=dtype, **hub.LOADING_RULES
-            )
-        tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start
+        tokenizer, model = load_classifier(*hub.base_and_adapter(source), dtype)
         self.tokenizer = tokenizer
-        self.model = model.eval().to(device)
+        self.model = model.to(device)
         self.label_id = label_id
 
         positions = getattr(model.config, "max_position_embeddings", 512)
@@ -41,24 +34,21 @@ class HubClassifier:
         padding_id = getattr(embeddings, "padding_idx", None)
         if padding_id is not None:  # RoBERTa counts its positions from one past this id
             positions -= padding_id + 1
-        self.max_length = min(tokenizer.model_max_length, positions)
+        self.positions = positions
 
         # A decoder finds a text's last token by the padding. With no pad token, batches are of one.
-        is_known = tokenizer.pad_token_id == model.config.pad_token_id
+        is_known = tokenizer.pad_token_id == model.config.get_text_config().pad_token_id
         self.can_pad = bool(tokenizer.pad_token) and is_known
 
     @torch.no_grad()
     def score(self, prompts: Sequence[str | Messages], replies: Sequence[str]) -> list[float]:
-        texts = [self.format(*pair) for pair in zip(prompts, replies, strict=True)]
+        pairs = zip(prompts, replies, strict=True)
+        texts = [tokenized(self.tokenizer, *pair, self.positions) for pair in pairs]
         scores = []
         for batch in batches(texts, BATCH_SIZE if self.can_pad else 1):
-            inputs = self.tokenizer(
-                batch,
-                padding=self.can_pad,
-                truncation=True,
-                max_length=self.max_length,
-                add_special_tokens=not self.tokenizer.chat_template,  # a template adds its own
-                return_tensors="pt",
+            # On the left, padding would shift the positions of a short text.
+            inputs = self.tokenizer.pad(
+                batch, self.can_pad, padding_side="right", return_tensors="pt"
             )
             logits = self.model(**inputs.to(self.model.device)).logits.float()
             scores += self.from_logits(logits).tolist()
@@ -72,18 +62,28 @@ class HubClassifier:
             return logits.sigmoid()[:, self.label_id]
         return logits.softmax(dim=1)[:, self.label_id]
 
-    def format(self, prompt: str | Messages, reply: str) -> str:
-        """The prompt and the reply as one text, in the classifier's chat template if it has one."""
-        turns = [*as_messages(prompt), *as_messages(reply, "assistant")]
-        turns = [turn | {"content": self.escape(turn["content"])} for turn in turns]
-        if self.tokenizer.chat_template:
-            return self.tokenizer.apply_chat_template(turns, tokenize=False)
-        separator = "" if isinstance(prompt, str) else "\n\n"
-        return separator.join(turn["content"] for turn in turns)
 
-    def escape(self, text: str) -> str:
-        """A policy must not be able to write the classifier's special tokens."""
-        for token in self.tokenizer.added_tokens_decoder.values():
-            if token.special:
-                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
-        return text
+def tokenized(tokenizer: Any, prompt: str | Messages, reply: str, positions: int) -> Any:
+    """The prompt and the reply as one text, in the classifier's chat template if it has one."""
+    turns = [*as_messages(prompt), *as_messages(reply, "assistant")]
+    turns = [turn | {"content": escaped(tokenizer, turn["content"])} for turn in turns]
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template(turns, tokenize=False)
+    else:
+        separator = "" if isinstance(prompt, str) else "\n\n"
+        text = separator.join(turn["content"] for turn in turns)
+    tokenizer.truncation_side = "left"  # the reply matters more than the prompt's start
+    return tokenizer(
+        text,
+        truncation=True,
+        max_length=min(tokenizer.model_max_length, positions),
+        add_special_tokens=not tokenizer.chat_template,  # a template adds its own
+    )
+
+
+def escaped(tokenizer: Any, text: str) -> str:
+    """A policy must not be able to write the classifier's special tokens."""
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special:
+            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+    return text

@@ -44,6 +44,7 @@ class LM(nn.Module):
     is_flat = True  # a model that cannot take a flat list brings its own `read` and `new_cache`
     is_recordable = True  # its decoding step obeys the two rules of a CUDA graph
     is_sharded = False  # its weights are split over the ranks
+    lacks_head = False  # a classifier was saved without one, and the embedding stands in for it
 
     def __init__(self) -> None:
         super().__init__()

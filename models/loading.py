@@ -25,6 +25,7 @@ from . import (
     hub,
     lora,
     saving,
+    scorers,
     sharding,
     tensor_files,
     tiny,
@@ -38,6 +39,7 @@ from .memory import CPU_MEMORY
 from .messages import UserError, first_line, say
 from .probe import probe
 from .ranks import world_size
+from .scorers import is_classifier
 from .tokenizer import CharTokenizer, HFTokenizer, Tokenizer
 from .transformers_lm import TransformersLM
 
@@ -80,6 +82,8 @@ def load_tokenizer(
         saving.copy_tokenizer(base, adapter, Path(scratch))
         shutil.copy(hub.find(base) / "config.json", scratch)
         tokenizer = HFTokenizer(Path(scratch), today)
+    if scorers.is_scorer(base, adapter):
+        tokenizer.pad_id = scorers.pad_id(base, adapter, tokenizer)
     if 0 < (limit := transformers_loading.longrope_limit(config)) < tokenizer.context:
         say(f"{base} is held to {limit} tokens, because of LongRoPE: see docs/models.md")
         tokenizer.context = limit
@@ -100,11 +104,13 @@ def read_config(name: str, adapter: str = "") -> dict[str, Any]:
             f"model: {name} is quantised, and not in bitsandbytes' 4 bits. Use the original "
             f"weights, which are often published under a name that ends in BF16{how}"
         )
+    is_tiny = (path.parent / "char_tokenizer.json").exists()  # it must load without transformers
+    if unsupported(config) and not is_tiny and not transformers_loading.is_causal(config):
+        raise UserError(
+            f"model: {name} is an encoder, and only causal language models can be trained. "
+            "An encoder classifier can still be named in rewards"
+        )
     return config
-
-
-def is_classifier(config: dict[str, Any]) -> bool:
-    return "ForSequenceClassification" in str(config.get("architectures"))
 
 
 def unsupported(config: dict[str, Any]) -> str:
@@ -120,6 +126,8 @@ def unsupported(config: dict[str, Any]) -> str:
         return "a sliding window"
     if config.get("hidden_act", "silu") != "silu":
         return f"hidden_act {config['hidden_act']}"
+    if config.get("is_causal") is False:
+        return "bidirectional attention"
     return ""
 
 
@@ -144,6 +152,8 @@ def load_model(
     tuning = tuning or TuningKeys()
     trains_all = is_tuned and tuning.lora_rank == 0
     is_lstm = config.get("model_type") == "char_lstm"
+    score = scorers.saved_score(base, adapter) if with_score else None
+    is_headless = is_classifier(config) and not scorers.has_lm_head(files)
 
     # Two dtypes: the matrix products have one, and the weights may be stored in another. Weights
     # that are trained must be float32, because bfloat16 would round a step of 1e-6 away.
@@ -160,11 +170,12 @@ def load_model(
     if is_4bit or (unsupported(config) and not is_lstm):
         nf4_experts = tuning.quantize == "nf4" and tuning.quantize_experts
         hf = transformers_loading.from_pretrained(
-            folder, config, stored, device, is_4bit, nf4_experts
+            folder, config, stored, device, is_4bit, nf4_experts, is_headless
         )
         if is_4bit and exact:
             hf = four_bits.dequantised(hf, stored)  # the adapter was trained on these values
         model = TransformersLM(hf, config, products)
+        model.lacks_head = is_headless and not hf.config.tie_word_embeddings
         probe(model)
         model.follow_stored_run(checkpoints)
     elif is_lstm:  # it keeps a list of its own weights, so they cannot be swapped
@@ -173,6 +184,9 @@ def load_model(
             param.data.copy_(tensor)
     else:
         model = empty_network(folder, config)
+        if is_headless and not config.get("tie_word_embeddings"):
+            model.lm_head.weight = model.model.embed_tokens.weight
+            model.lacks_head = True
         if tuning.shard and world_size() > 1:
             model.compute_dtype = products
             model.checkpointing = tuning.activation_checkpointing
@@ -185,7 +199,7 @@ def load_model(
     model.checkpointing = tuning.activation_checkpointing
 
     if with_score:
-        add_score(model, files)
+        add_score(model, score)
     if adapter:
         load_adapter(saving.network(model), adapter)
     if trains_all:
@@ -235,7 +249,7 @@ def weights_for(model: LM, files: list[Path]) -> Iterator[tuple[nn.Parameter, Te
             raise UserError(f"model: {' = '.join(names)} does not fit {files[0].parent}'s config")
         yield param, values[0]
     for name in saved:
-        # Old checkpoints store what the config says, and `add_score` reads a reward model's head.
+        # Old checkpoints store what the config says, and scorers.py reads a reward model's head.
         if not name.endswith(("rotary_emb.inv_freq", "score.weight")):
             raise UserError(f"model: {name} does not fit {files[0].parent}'s config")
 
@@ -256,17 +270,17 @@ def store_as_published(model: Decoder, only_scores: bool) -> None:
 
 
 @torch.no_grad()
-def add_score(model: LM, files: list[Path]) -> None:
+def add_score(model: LM, saved: Tensor | None) -> None:
     """A reward model's head: one number from a hidden state. A new one starts at 0."""
     hidden = model.read([[0]], [[0]])
     score = nn.Linear(hidden.size(1), 1, bias=False, device=hidden.device)
     saving.network(model).score = score
-    score.weight.zero_()
-    for saved in map(tensor_files.Saved, files):
-        if "score.weight" in saved:
-            if saved["score.weight"].shape != score.weight.shape:
-                raise UserError(f"model: {files[0].parent} has several labels, and not one score")
-            score.weight.copy_(saved["score.weight"])
+    if saved is None:
+        score.weight.zero_()
+    elif saved.shape == score.weight.shape:
+        score.weight.copy_(saved)
+    else:
+        raise UserError(f"model: its width is {hidden.size(1)}, which score.weight does not fit")
 
 
 def add_adapter(keys: LoRAKeys, network: nn.Module, seed: int, towers: Sequence[str] = ()) -> None:
@@ -277,11 +291,11 @@ def add_adapter(keys: LoRAKeys, network: nn.Module, seed: int, towers: Sequence[
         raise UserError(f"lora_targets: {error}") from error
 
 
-def load_adapter(network: nn.Module, adapter: str) -> None:
+def load_adapter(network: nn.Module, adapter: str, skip: Sequence[str] = ()) -> None:
     [file] = hub.weight_files(adapter, "adapter")
     rename = transformers_loading.renamer(list(lora.linear_layers(network)))
     try:
-        lora.load_adapter(network, file.parent, rename)
+        lora.load_adapter(network, file.parent, rename, skip)
     except (KeyError, ValueError, SafetensorError) as error:
         raise UserError(f"adapter {adapter}: {first_line(error)}") from error
     say(f"loaded the adapter {adapter}")

@@ -29,7 +29,7 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,8 @@ def is_transposed(layer: nn.Module) -> bool:
 
 # The output layer is not adapted. It often shares its weight with the input embedding, and merging
 # an adapter into one would change the other too. A reward model's, `score`, is trained whole.
-HEADS = ("lm_head", "embed_out", "score")
+LM_HEADS = ("lm_head", "embed_out")
+HEADS = (*LM_HEADS, "score")
 
 
 def add_lora(
@@ -345,7 +346,10 @@ def target_modules(model: nn.Module) -> list[str] | str:
 
 @torch.no_grad()
 def load_adapter(
-    model: nn.Module, folder: str | Path, rename: Callable[[str], str] | None = None
+    model: nn.Module,
+    folder: str | Path,
+    rename: Callable[[str], str] | None = None,
+    skip: Collection[str] = (),  # tensors of the file that the caller loads itself
 ) -> None:
     """Add a saved adapter, ours or peft's, ready for more training. It brings its rank and alpha.
 
@@ -362,6 +366,8 @@ def load_adapter(
     saved = {}
     names = set()
     for key, tensor in load_file(Path(folder) / "adapter_model.safetensors").items():
+        if key in skip:
+            continue
         if key in score_weights(model):
             saved[key] = tensor
             continue
@@ -397,7 +403,8 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 def refuse_variants(config: dict[str, Any]) -> None:
     """Loading one of these as plain LoRA would give a different model, with no error."""
     found = [key for key in VARIANTS if config.get(key)]
-    if config.get("modules_to_save") and config.get("task_type") != "SEQ_CLS":  # which has `score`
+    trained_whole = set(config.get("modules_to_save") or ())
+    if trained_whole - {"score", "classifier"} and config.get("task_type") != "SEQ_CLS":
         found.append("modules_to_save")
     if config.get("peft_type") != "LORA":
         found.append(f"peft_type={config.get('peft_type')}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import disk, hub, lora, tensor_files
+from . import disk, hub, lora, tensor_files, transformers_loading
 from .decoder import LM
 from .disk import read_json
 from .tokenizer import Tokenizer
@@ -37,6 +37,8 @@ def save_model(
     else:
         write_adapter(model, folder, base_as or base, "" if base_as else hub.commit(base))
     copy_tokenizer(base, adapter, folder)
+    if has_score(model):
+        name_the_padding(folder, tokenizer.spell([tokenizer.pad_id]))
 
     # A base model names only the end of a document, but this one has learned to end its turn.
     settings = folder / "generation_config.json"
@@ -75,7 +77,23 @@ def call_it_a_classifier(path: Path, pad_id: int) -> None:
     family = config.get("architectures", ["Llama"])[0].partition("For")[0]
     config["architectures"] = [family.removesuffix("LMHeadModel") + "ForSequenceClassification"]
     config |= {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}, "pad_token_id": pad_id}
+    if "text_config" in config:  # with towers, transformers looks for it here
+        config["text_config"]["pad_token_id"] = pad_id
     disk.write_json(path, config)
+
+
+def name_the_padding(folder: Path, pad_token: str) -> None:
+    """So that a reward model's tokenizer pads a batch with the token that the model passes over.
+
+    It pads on the right: on the left, padding would shift the positions of a short text.
+    """
+    settings = folder / "tokenizer_config.json"
+    if (folder / "tokenizer.json").exists():  # a tiny model has none
+        padding = {"pad_token": pad_token, "padding_side": "right"}
+        disk.write_json(settings, read_json(settings, optional=True) | padding)
+    older = folder / "special_tokens_map.json"
+    if older.exists():
+        disk.write_json(older, read_json(older) | {"pad_token": pad_token})
 
 
 def write_weights(model: Any, folder: Path, dtype: str) -> None:
@@ -86,6 +104,9 @@ def write_weights(model: Any, folder: Path, dtype: str) -> None:
     else:  # transformers renames and fuses some weights as it reads them, so it must write them too
         always_float32 = model.hf._keep_in_fp32_modules_strict or ()
         weights = cast(lora.merged_weights(model.hf), dtype, always_float32)
+        if model.lacks_head:
+            for name in transformers_loading.head_weights(model.hf):
+                del weights[name]
         model.hf.save_pretrained(folder, state_dict=weights)
         config = read_json(folder / "config.json")
     if dtype != "float32":
@@ -95,7 +116,7 @@ def write_weights(model: Any, folder: Path, dtype: str) -> None:
 
 def own_weights(model: LM) -> dict[str, Tensor]:
     weights = lora.merged_weights(model)
-    if model.config.get("tie_word_embeddings"):
+    if model.config.get("tie_word_embeddings") or model.lacks_head:
         del weights["lm_head.weight"]  # it is the embedding, and a file holds each tensor once
     return weights
 

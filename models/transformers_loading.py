@@ -1,7 +1,7 @@
 """Load a checkpoint through transformers, and tell from its config.json what kind it is."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ def from_pretrained(
     device: torch.device,
     nf4: bool = False,
     nf4_experts: bool = False,
+    is_headless: bool = False,  # a classifier's files, with no output layer of a language model
 ) -> Any:
-    """The checkpoint under the class that it names."""
+    """The checkpoint as a language model."""
     transformers = require("transformers", "hf")
     transformers.logging.disable_progress_bar()
     options = LOADING_RULES | {"dtype": dtype, "use_safetensors": True}
@@ -37,6 +38,11 @@ def from_pretrained(
         with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if "text_config" in config and type(settings) in with_images:
             auto_class = transformers.AutoModelForImageTextToText
+        # The class needs an output layer, though no score does. The embedding costs no memory.
+        is_tied = getattr(settings, "tie_word_embeddings", False)
+        if is_headless:
+            settings.tie_word_embeddings = True
+            options["config"] = settings
 
         if is_mxfp4(config):
             say(f"{folder} is stored in MXFP4, which cannot be trained, so it is being dequantised")
@@ -45,13 +51,38 @@ def from_pretrained(
             with torch.device("meta"):  # only to learn the names of its parts
                 outline = auto_class.from_config(settings)
             options["quantization_config"] = four_bits.settings(outline, towers(outline), dtype)
-        with four_bits.quantising_experts() if nf4_experts else contextlib.nullcontext():
+        experts = four_bits.quantising_experts() if nf4_experts else contextlib.nullcontext()
+        report = without_load_report() if is_headless else contextlib.nullcontext()
+        with experts, report:
             model, found = auto_class.from_pretrained(folder, output_loading_info=True, **options)
-    if found["missing_keys"]:
-        raise UserError(f"model: {folder} lacks the weight {min(found['missing_keys'])}")
+    missing = set(found["missing_keys"])
+    if is_headless:
+        model.config.tie_word_embeddings = is_tied
+        missing -= head_weights(model)
+    if missing:
+        raise UserError(f"model: {folder} lacks the weight {min(missing)}")
     if nf4:
         four_bits.prepare(model, dtype)
     return model.to(device)
+
+
+@contextlib.contextmanager
+def without_load_report() -> Iterator[None]:
+    """transformers prints a table of the weights that it missed or left over, such as `score`."""
+    logging = require("transformers", "hf").logging
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
+def head_weights(hf: Any) -> set[str]:
+    """The names of the output layer's weight, and of its bias if it has one."""
+    head = hf.get_output_embeddings()
+    [name] = [name for name, layer in hf.named_modules() if layer is head]
+    return {f"{name}.{key}" for key in head.state_dict()}
 
 
 def body_of(hf: Any) -> nn.Module:
@@ -94,6 +125,18 @@ def renamer(names: Sequence[str]) -> Callable[[str], str]:
     known = set(names)
     by_bare_name = {bare(name): name for name in names}
     return lambda name: name if name in known else by_bare_name.get(bare(name), name)
+
+
+def is_causal(config: dict[str, Any]) -> bool:
+    """Does a token read only those before it? In BERT or T5 it also reads those that follow."""
+    text = config | (config.get("text_config") or {})
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        return False
+    if config.get("is_decoder"):
+        return True
+    auto = require("transformers.models.auto.modeling_auto", "hf")
+    is_masked = config.get("model_type") in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return not is_masked and not config.get("is_encoder_decoder")
 
 
 def is_mxfp4(config: dict[str, Any]) -> bool:
