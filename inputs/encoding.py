@@ -111,6 +111,8 @@ class Encoder:
         """Tell the built-in rewards how this model marks a thought, and if one is open already."""
         row.thought_tags = self.tokenizer.thought_tags
         row.thinking = prompt_text.rstrip().endswith(row.thought_tags[0])
+        if row.thinking:
+            row.thought_start = prompt_text[prompt_text.rindex(row.thought_tags[0]) :]
 
     def problem(self, row: Row) -> None:
         """The same for a row to sample a reply to, which must leave room for one."""

@@ -18,8 +18,10 @@ from plainloop.common import Example
 from plainloop.inputs.calls import call_all, wanted_by
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.column_layouts import verls_answer
+from plainloop.inputs.giveaways import check_given_away
 from plainloop.inputs.row import Row
-from plainloop.models.messages import UserError, nearest, say
+from plainloop.inputs.thoughts import opened_by_template, with_whole_thought
+from plainloop.models.messages import UserError, nearest, say, warn
 from plainloop.models.sampler import Completion
 from plainloop.plumbing.plugins import blame, load_function
 from plainloop.tasks import answers
@@ -60,6 +62,7 @@ class Rewards:
         load_classifier: Callable[[str], Function] | None = None,  # in a script that scores text
     ) -> None:
         self.keys = keys
+        self.is_stored = data.keys.predates_row_rules  # such a run is scored as when it began
         rows = list(filter(scores, rows))
         # {the name that a reward may ask for: our column}. testCases is offered as well as lower.
         self.columns = {name: name for row in rows for name in row if name != "prompt"}
@@ -89,8 +92,13 @@ class Rewards:
                 )
         if functions and all(function in answers.BUILT_IN.values() for function in functions):
             data.drop(lambda row: "" if row.first("answer") or not scores(row) else NO_ANSWER)
-        spaced = data.train[:: len(data.train) // GOLDS_CHECKED + 1]
-        answers.check_golds([*spaced, *data.held_out], functions, keys.max_dropped)
+        spaced = [*data.train[:: len(data.train) // GOLDS_CHECKED + 1], *data.held_out]
+        is_chosen = bool(keys.rewards or hasattr(task, "REWARDS") or self.is_stored)
+        answers.check_golds(spaced, functions, keys.max_dropped, is_chosen)
+        if any(function in answers.BUILT_IN.values() for function in functions):
+            check_given_away(spaced, 1 if self.is_stored else keys.max_dropped)
+        if any(function not in answers.BUILT_IN.values() for function in functions):
+            self.tell_of_thoughts(spaced)
 
         # Beside a reward of the user's own, our match would only log zeros that nobody asked for.
         if task or any(function in answers.BUILT_IN.values() for function in functions):
@@ -109,6 +117,20 @@ class Rewards:
             label += f"_{len(self.parts)}"
         self.parts[label] = (function, weight)
         say(f"reward: {weight:g} x {name}")
+
+    def tell_of_thoughts(self, rows: Sequence[Row]) -> None:
+        """Built-in rewards know that a reply may begin inside a thought. The user's may not."""
+        opened = [row for row in rows if row.thinking]
+        as_written = [row for row in opened if self.is_stored or not opened_by_template(row)]
+        if as_written:
+            row = as_written[0]
+            warn(
+                f"{row.where}: the prompt ends with {row.thought_tags[0]}, so rewards get a reply "
+                "without that tag. One that looks for a whole thought must add it"
+            )
+        elif opened:
+            tag = opened[0].thought_tags[0]
+            say(f"the chat template opens a thought, so rewards get {tag} before each reply")
 
     def lacking(self, function: Function) -> list[str]:
         """The arguments that the function needs, and that we cannot give it."""
@@ -156,7 +178,11 @@ class Rewards:
             "finished": [reply.finished for reply in replies],
             "tool_calls": [reply.tool_calls for reply in replies],
         }
-        return self.score(rows, steps_done, groups, standard | lists)
+        inputs = standard | lists
+        if not self.is_stored:
+            for name in ("completions", "texts"):
+                inputs[name] = list(map(with_whole_thought, rows, inputs[name]))
+        return self.score(rows, steps_done, groups, inputs)
 
     def as_asked(self, row: Row, text: str, messages: Any = None) -> Any:
         """TRL's rule: a prompt that is a list of messages gets its completion as one too."""

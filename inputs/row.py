@@ -63,6 +63,7 @@ class Row(dict[str, Any]):
     was_text = False  # was the prompt a string, before a system column made messages of it?
     thought_tags = Tokenizer.thought_tags  # how the model marks its reasoning
     thinking = False  # does the prompt, as the model reads it, end inside such a thought?
+    thought_start = ""  # if so, its end from the tag on, such as "<think>\n"
     given: dict[str, Any] = {}  # for a row that is only answered: its columns as the file has them
 
     def __init__(self, values: dict[str, Any], where: str, ignored: Collection[str] = ()) -> None:

@@ -236,7 +236,12 @@ def gold_answers(gold: Any) -> list[str]:
     return [text]
 
 
-def check_golds(rows: Sequence[Row], functions: Collection[Any], most: float) -> None:
+def check_golds(
+    rows: Sequence[Row],
+    functions: Collection[Any],
+    most: float,
+    is_chosen: bool = True,  # were the rewards named, and not left to the default?
+) -> None:
     """Warn of rows that no reply would get right. Over a fraction `most` of them is an error."""
     if not any(function in functions for function in BUILT_IN.values()):
         return
@@ -250,15 +255,17 @@ def check_golds(rows: Sequence[Row], functions: Collection[Any], most: float) ->
     for fault, faulty in by_fault.items():
         example = f"{faulty[0].where}: {str(faulty[0]['answer'])[:60]!r}"
         message = f"{len(faulty)} of {len(rows)} answers {fault}. The first is at {example}"
-        if len(faulty) > most * len(rows) and fault != MUST_BE_SPELLED:
+        is_many = len(faulty) > most * len(rows)
+        if is_many and fault == FORMULAS and not is_chosen:  # right replies would earn 0
+            raise UserError(f"{message}. To ask for the exact spelling, set rewards={{answer: 1}}")
+        if is_many and fault not in (FORMULAS, LEADING_ZEROS):
             raise UserError(f"{message}. To train on them even so, raise max_dropped")
         warn(message)
 
 
-MUST_BE_SPELLED = (
-    "are formulas or have leading zeros, so a reply must spell them exactly; "
-    "rewards={math_answer: 1} accepts any equal form"
-)
+SPELLED = "so a reply must spell them exactly; rewards={math_answer: 1} accepts any equal form"
+FORMULAS = f"are formulas, {SPELLED}"
+LEADING_ZEROS = f"have leading zeros, {SPELLED}"  # which is right for a code such as 007
 
 
 def gold_fault(gold: Any, reward: Callable[..., Any]) -> str | None:
@@ -282,6 +289,8 @@ def gold_fault(gold: Any, reward: Callable[..., Any]) -> str | None:
         )
     if not is_equal(text, result):
         return "can be matched by no reply, not even by a copy of them"
-    if reward is not math_answer and re.search(r"[\\^=]|^0\d+$", text):
-        return MUST_BE_SPELLED
+    if reward is not math_answer and re.search(r"[\\^=]", text):
+        return FORMULAS
+    if reward is not math_answer and re.fullmatch(r"0\d+", text):
+        return LEADING_ZEROS
     return None

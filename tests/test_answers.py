@@ -284,10 +284,78 @@ def test_golds_that_no_reply_could_match_are_counted_at_the_start(capsys):
     assert "2 of 7 answers are long texts" in shown and "line 2: 'Add the two" in shown
     assert "1 of 7 answers are mappings" in shown
     assert "1 of 7 answers can be matched by no reply" in shown
-    assert "2 of 7 answers are formulas" in shown and "math_answer" in shown
+    assert "1 of 7 answers are formulas" in shown and "math_answer" in shown
+    assert "1 of 7 answers have leading zeros" in shown
     assert warnings(capsys, [essay], function=len) == ""  # a user's reward may want an essay
     shown = warnings(capsys, ["4", "#### 5", "Paris"], function=last_number)
     assert "1 of 3 answers are not plain numbers" in shown
+
+
+def rewards_for(problems, is_stored=False, **keys):
+    rows = [Row({"prompt": prompt, "answer": gold}, "a line") for prompt, gold in problems]
+    data = data_of(rows)
+    data.keys.predates_row_rules = is_stored
+    return Rewards(RunConfig(**keys), None, data, rows)
+
+
+def puzzles(count, *phrasings):
+    """Countdown: some numbers, and a target to make of them."""
+    rng = random.Random(0)
+    made = []
+    for i in range(count):
+        numbers = rng.sample(range(1, 100), 3 + i % 2)
+        target = rng.randrange(10, 100)
+        made.append((phrasings[i % len(phrasings)].format(numbers, target), target))
+    return made
+
+
+COUNTDOWN = "Using the numbers {}, create an equation that equals {}. Show your work."
+GIVEN_AWAY = {
+    "Countdown": puzzles(500, COUNTDOWN),
+    "one row": puzzles(1, COUNTDOWN),
+    "several phrasings": puzzles(60, COUNTDOWN, "{1} from {0}?", "Numbers: {}\nTarget: {}"),
+    "after an example": puzzles(30, "An equation that equals 5 is 2 + 3. " + COUNTDOWN),
+    "messages": [([{"role": "user", "content": p}], f"{n}.0") for p, n in puzzles(9, COUNTDOWN)],
+    "one target": [(f"Make 24 from {n}, {n + 1} and 2.", "24") for n in range(30)],
+    "words": [(f"Find a ladder from cold to {word}.", word) for word in ("warm", "cord", "bold")],
+}
+CITIES = ["Paris", "Rome", "Oslo", "Bern"]
+NOT_GIVEN_AWAY = {
+    "letters": [(f"Question {n}?\nA. a\nB. b\nC. c\nD. d", "ABCD"[n % 4]) for n in range(40)],
+    "one letter": [(f"Question {n}?\nA. yes\nB. no", "B") for n in range(5)],
+    "labels": [(f"Text {n}. Is it good or bad?", "good" if n else "bad") for n in range(40)],
+    "numbered labels": [(f"Text x{n}. Answer 0 or 1.", int(n == 3)) for n in range(40)],
+    "options": [(f"Land {n}: {', '.join(CITIES)}?", CITIES[n % 4]) for n in range(40)],
+    "the larger": [(f"Larger: {a} or {7 - a}?", max(a, 7 - a)) for a in range(8)],
+    "sums": [(f"What is {a} + {b}?", a + b) for a in range(4) for b in range(4)],
+}
+
+
+@pytest.mark.parametrize("kind", GIVEN_AWAY)
+def test_prompts_that_give_their_answers_away_are_refused(kind):
+    assert "a reply that only copies" in refusal(rewards_for, GIVEN_AWAY[kind])
+
+
+@pytest.mark.parametrize("kind", NOT_GIVEN_AWAY)
+def test_prompts_may_hold_their_answer_among_others(kind, capsys):
+    rewards_for(NOT_GIVEN_AWAY[kind])
+    assert capsys.readouterr().err == ""
+
+
+def test_countdown_runs_with_a_reward_of_its_own_or_if_asked_for_or_if_stored():
+    problems = GIVEN_AWAY["Countdown"]
+    assert "only copies" in refusal(lambda: rewards_for(problems, rewards={"last_number": 1}))
+    rewards_for(problems, rewards={f"{ROOT}/tests/rewards.py:varied": 1})
+    rewards_for(problems, max_dropped=1)
+    rewards_for(problems, is_stored=True)
+
+
+def test_formulas_need_a_reward_that_was_chosen_for_them():
+    problems = [("The diagonal?", r"\sqrt{2}")]
+    assert "math_answer" in refusal(rewards_for, problems)
+    rewards_for(problems, rewards={"answer": 1})
+    rewards_for(problems, is_stored=True)
+    rewards_for([("Which agent?", "007")])
 
 
 def test_math_answer_names_its_extra_at_the_start(monkeypatch):

@@ -103,7 +103,7 @@ def test_a_changed_reward_scores_both_ends_of_a_finished_run_again(tmp_path):
 def test_a_run_that_the_lenient_answer_reward_scored_is_scored_again(
     is_stored, baselines, tmp_path
 ):
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{i}=", "answer": i} for i in range(9)])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"p{i}", "answer": i} for i in range(9)])
     rewards = f"rewards={{answer: 1, {ROOT}/tests/rewards.py:varied: 1}}"
     folder = call("grpo", *arguments("grpo", "run", f"data={rows}", rewards)).folder
     if is_stored:
