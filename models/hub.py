@@ -27,6 +27,8 @@ TOKENIZER_FILES += TEMPLATE_FILES
 PROMPT_FILE = "plainloop.json"  # in a result of ours: these keys, as it was trained with them
 PROMPT_KEYS = "chat system_prompt prompt_template completion_template chat_template_kwargs".split()
 SMALL_FILES = ("config.json", "adapter_config.json", PROMPT_FILE, *TOKENIZER_FILES)
+# tokenizer.json says all that these do, so transformers may have left them out of the cache.
+SPARE_FILES = "vocab.json merges.txt tokenizer.model spiece.model vocab.txt tekken.json".split()
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
 # For every model that transformers loads for us. It runs no code that came with a checkpoint, and
@@ -64,10 +66,14 @@ def commit(name: str) -> str:
 
 @functools.cache
 def download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
-    """Fetch the files that match into the hub's cache, unless they are there already."""
+    """Fetch the files that match into the hub's cache, unless they are there already.
+
+    A file that is missing from the result is one that the model lacks, never one that failed.
+    """
     hub = require("huggingface_hub", "hf", f"{key}: there is no folder {name}, and fetching it")
     errors = require("huggingface_hub.errors", "hf")
     repo, _, revision = name.partition("@")
+    needed = [pattern for pattern in patterns if pattern not in SPARE_FILES]
     try:
         has_weights = hub.try_to_load_from_cache(repo, "model.safetensors", revision=revision)
         is_slow = patterns != SMALL_FILES and not has_weights and rank() == 0
@@ -80,23 +86,39 @@ def download(name: str, key: str, patterns: tuple[str, ...]) -> Path:
         folder = Path(
             hub.snapshot_download(repo, revision=revision or None, allow_patterns=patterns)
         )
+        if not hub.is_offline_mode() and not is_listed(hub, repo, folder.name):
+            # The hub gave no list of the files, and so we got whatever the cache had. Ask for each.
+            for file in [file for file in needed if "*" not in file]:
+                if hub.try_to_load_from_cache(repo, file, revision=folder.name) is None:
+                    with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                        hub.hf_hub_download(repo, file, revision=folder.name)
         if "model*.safetensors" in patterns and not any(folder.glob("*.safetensors")):
             hub.repo_info(repo)  # offline, this raises: the cache is then to blame, not the model
         return folder
     except Exception as error:
-        # Offline, the cache may lack a file that we can do without. Readers name those we cannot.
-        for file in ("config.json", "adapter_config.json", "model_index.json"):
-            cached = hub.try_to_load_from_cache(repo, file, revision=revision or None)
-            if isinstance(cached, str):
-                if patterns == SMALL_FILES or any(Path(cached).parent.rglob("*.safetensors")):
-                    return Path(cached).parent
         advice = ""
         if isinstance(error.__cause__ or error, errors.HfHubHTTPError):
             advice = ". If it is gated or private, log in with `hf auth login`, or set HF_TOKEN"
+        elif is_listed(hub, repo, revision):
+            # The hub is out of reach. By its list, has the cache all but the spare files?
+            with contextlib.suppress(errors.LocalEntryNotFoundError):
+                options = {"allow_patterns": needed, "local_files_only": True}
+                return Path(hub.snapshot_download(repo, revision=revision or None, **options))
+        elif not hub.is_offline_mode():
+            advice = ". If you know that the cache has all of it, set HF_HUB_OFFLINE=1"
         raise UserError(
             f"{key}: there is no folder {name}, and the hub did not supply it: "
             f"{first_line(error)}{advice}"
         ) from error
+
+
+def is_listed(hub: Any, repo: str, revision: str) -> bool:
+    """Does the cache hold the hub's list of the files of this revision?"""
+    try:
+        hub.get_cached_repo_tree(repo, revision=revision or None)
+    except (hub.errors.CachedRepoTreeNotFoundError, hub.errors.HFValidationError):
+        return False
+    return True
 
 
 def weight_files(name: str, key: str = "model") -> list[Path]:
@@ -132,12 +154,7 @@ def base_and_adapter(
     if adapter:
         raise UserError(f"model: {model} is an adapter already, so leave `adapter` empty")
 
-    config = read_json(folder / "adapter_config.json")
-    base = config.get("base_model_name_or_path") or ""
-    if base.startswith(".."):
-        base = str((folder / base).resolve())
-    if config.get("revision") and not Path(base).is_dir():
-        base = at_revision(base, config["revision"])
+    base = base_named(folder, read_json(folder / "adapter_config.json"))
     try:
         base = pin(base)
         find(base or "(none)")
@@ -149,8 +166,18 @@ def base_and_adapter(
     return base, model
 
 
+def base_named(adapter: Path, settings: dict[str, Any]) -> str:
+    """The base that an adapter's settings name."""
+    base = settings.get("base_model_name_or_path") or ""
+    if base.startswith(".."):
+        return str((adapter / base).resolve())
+    if settings.get("revision") and not Path(base).is_dir():
+        return at_revision(base, settings["revision"])
+    return base
+
+
 def prompt_keys(name: str) -> dict[str, Any]:
-    """If `name` is a result of ours, the keys that shaped the prompts which it was trained on."""
+    """If `name` is a result of ours, the keys that it carries."""
     return read_json(find(name) / PROMPT_FILE, optional=True)
 
 
