@@ -45,7 +45,12 @@ def score_replies(
 
 
 def as_reward(
-    name: str, keys: PassKeys, device: torch.device, dtype: str
+    name: str,
+    keys: PassKeys,
+    device: torch.device,
+    dtype: str,
+    trained: dict[str, Any] | None = None,  # its keys, if they are more than it carries
+    quantised: dict[str, Any] | None = None,  # as for `load_model`
 ) -> Callable[..., list[float]]:
     """The reward function for such a name. Its model is loaded once."""
     source, _, label = name.partition("#")
@@ -65,12 +70,18 @@ def as_reward(
 
         base, own_adapter = hub.base_and_adapter(source)
         # It reads a prompt as it did in training. The policy's prompt_template is applied already.
-        trained = hub.prompt_keys(source)
+        trained = trained or hub.prompt_keys(source)
         names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
         prompts = PromptKeys(**{key: trained[key] for key in names})
         encoder = Encoder(prompts, loading.load_tokenizer(base, own_adapter))
         model = loading.load_model(
-            base, device, adapter=own_adapter, dtype=dtype, with_score=True, only_scores=True
+            base,
+            device,
+            adapter=own_adapter,
+            dtype=dtype,
+            with_score=True,
+            only_scores=True,
+            quantised=quantised,
         )
 
     def reward(rows: list[Row], texts: list[str]) -> list[float]:

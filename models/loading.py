@@ -135,13 +135,14 @@ def load_model(
     exact: bool = False,  # keep every weight in float32, to be merged and written out
     only_scores: bool = False,  # it will read text, and never sample
     checkpoints: Iterable[Path] = (),  # those that may be restored into it
+    quantised: dict[str, Any] | None = None,  # quantize and quantize_experts, for a frozen model
 ) -> LM:
     """The parameters that are to be trained have requires_grad."""
     files = hub.weight_files(base)
     folder = hub.find(base)
     config = read_json(folder / "config.json")
     is_tuned = tuning is not None
-    tuning = tuning or TuningKeys()
+    tuning = tuning or TuningKeys(**quantised or {})
     trains_all = is_tuned and tuning.lora_rank == 0
     is_lstm = config.get("model_type") == "char_lstm"
 

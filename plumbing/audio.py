@@ -20,6 +20,7 @@ from plainloop.models.key_types import Code, File, Free, Positive, Sampling, Wei
 from plainloop.models.loading import LoRAKeys
 from plainloop.models.messages import UserError
 from plainloop.models.ranks import rank
+from plainloop.plumbing import model_checks
 from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.plugins import load_function, users_code
@@ -58,7 +59,7 @@ class FlowConfig(FlowKeys, LoRAKeys, loading.TinyFlowKeys, RunConfig):
         if self.is_pipeline:
             files["model"] = sorted(pipelines.find(self.model).glob("*/*.safetensors"))
         if self.adapter:
-            files["adapter"] = hub.weight_files(self.adapter, "adapter")
+            files["adapter"] = hub.weight_files(self.run_folder.as_it_was(self.adapter), "adapter")
         return {key: hub.weights_fingerprint(paths) for key, paths in files.items()}
 
 
@@ -88,10 +89,10 @@ class AudioJob(Job):
     def check_model(self) -> None:
         """Refuse what can be refused before any model is built."""
         cfg = self.cfg
-        if cfg.weights and not Path(cfg.weights).is_file():
+        if cfg.weights and not Path(self.folder.as_it_was(cfg.weights)).is_file():
             raise UserError(f"weights: there is no file {cfg.weights}")
-        if cfg.adapter:
-            hub.find(cfg.adapter, "adapter")
+        if cfg.adapter and not self.folder.has_run():
+            model_checks.check_lora_keys(cfg, cfg.adapter, cfg.typed_keys, cfg.given_keys)
         if cfg.is_pipeline:
             pipelines.kind_of(cfg.model)
         elif not cfg.is_tiny:
@@ -134,13 +135,14 @@ class AudioJob(Job):
         """The model as it is at step 0."""
         cfg = self.cfg
         self.folder.refuse_other_weights()
-        weights = cfg.weights or (self.warm_start() if cfg.is_tiny else "")
+        adapter = self.folder.as_it_was(cfg.adapter)
+        weights = self.folder.as_it_was(cfg.weights) or (self.warm_start() if cfg.is_tiny else "")
         dtype = compute_dtype(cfg.dtype, self.device, cfg.is_tiny)
         torch.manual_seed(cfg.seed)  # every rank must draw the same weights
         model = self.build(dtype)
         if weights:
             loading.load_weights(loading.trained_part(model), Path(weights))
-        return loading.prepare(model, self.device, dtype, cfg, cfg.adapter, cfg.seed)
+        return loading.prepare(model, self.device, dtype, cfg, adapter, cfg.seed)
 
     def trained_model(self) -> Any:
         """final/ or best/, whichever `weights` asks for. An unfinished run gives its checkpoint."""

@@ -45,7 +45,8 @@ def unfinished_run(config_at: Callable[[str], Config], name: str) -> Config | No
         cfg = config_at(out_dir)
         folder = cfg.run_folder
         is_unfinished = folder.has_run() and not folder.is_finished()
-        if is_unfinished and folder.can_go_on() and not folder.changed_keys():
+        is_resumable = is_unfinished and folder.can_go_on()
+        if is_resumable and not folder.changed_keys() and not folder.moved_on():
             return cfg
     return None
 

@@ -30,6 +30,7 @@ from plainloop.models import checkpoints, disk
 from plainloop.models.checkpoints import FORMAT
 from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError, warn
+from plainloop.plumbing import results
 from plainloop.plumbing.identity import code_of, keys_of
 from plainloop.plumbing.settings import marked
 
@@ -115,22 +116,31 @@ class RunFolder:
         tensors, state = self.open_newest()
         if state:
             checkpoints.restore(tensors, live)
-        weights = "last checkpoint" if state else "untrained model"
-        warn(f"{self.path} holds no finished run, so this is the {weights}")
+        weights = "its last checkpoint" if state else self.starting_name()
+        warn(f"{self.path} holds no finished run, so this reads {weights}")
         return state
+
+    def starting_name(self) -> str:
+        named = [vars(self.cfg).get(key) for key in ("model", "weights", "adapter")]
+        return " with ".join(filter(None, named))
+
+    def weights_read(self) -> tuple[str, int]:
+        """The weights that the modes other than train read, and how far this run trained them."""
+        if self.has_result():
+            is_best = self.cfg.result == "best"
+            step = results.best_step(self.path) if is_best else self.latest_report()["step"]
+            return os.path.abspath(self / self.cfg.result), step
+        if step := self.open_newest()[1].get("step"):
+            return os.path.abspath(self.checkpoints()[step]), step
+        return self.starting_name(), 0
 
     # ----------------------------------------------------------------------------------------------
     # Which run is it?
 
     def read_record(self) -> dict[str, Any]:
         """run.json, or nothing if there is none, or another program's."""
-        try:
-            record = read_json(self / "run.json")
-        except UserError:
-            return {}
-        if not isinstance(record.get("format"), int) or not record.keys() >= {"keys", "code"}:
-            return {}
-        if record["format"] > FORMAT:
+        record = results.record_of(self.path)
+        if record and record["format"] > FORMAT:
             raise UserError(
                 f"{self.path} has format {record['format']}: it needs a newer plainloop"
             )
@@ -154,6 +164,10 @@ class RunFolder:
     def has_row_rules(self) -> bool:
         """False for a stored run whose rows were read one by one: see inputs/stored_runs.py."""
         return self.record().get("row_rules", not self.has_run())
+
+    def has_chain_rules(self) -> bool:
+        """False for a stored run, which took only an adapter and prompt keys from its start."""
+        return self.record().get("chain_rules", not self.has_run())
 
     def values_before_keys(self) -> dict[str, Any]:
         """What a stored run had in place of the keys that it does not name."""
@@ -227,6 +241,35 @@ class RunFolder:
         return [name for name in saved if now.get(name, saved[name]) != saved[name]]
 
     # ----------------------------------------------------------------------------------------------
+    # Other runs' results that the config names
+
+    def named_folders(self) -> list[str]:
+        """Every local folder that a key names. A file of weights stands for its folder."""
+        names: list[str] = []
+        for key in sorted(marked(self.cfg, "path")):
+            value = vars(self.cfg)[key]
+            names += [one.partition("#")[0] for one in value] if key == "rewards" else [value]
+        paths = [Path(name) for name in names if isinstance(name, str) and os.path.isabs(name)]
+        return [str(path.parent if path.suffix == ".safetensors" else path) for path in paths]
+
+    def as_it_was(self, name: str) -> str:
+        """The run's own copy of `name`, if it has one, and otherwise `name`."""
+        return results.as_it_was(self.path, name) if name and self.has_run() else name
+
+    def moved_on(self) -> list[str]:
+        """Those that have been trained further since this run began."""
+        copied = [name for name in self.named_folders() if self.as_it_was(name) != name]
+        return [name for name in copied if results.has_moved_on(self.path, name)]
+
+    def keep_starts(self) -> None:
+        """After `claim`, and before any weights are loaded."""
+        for path in self.path.iterdir():
+            if results.KEPT.fullmatch(path.name) and not self.has_run():
+                disk.remove(path)  # an attempt that saved nothing has left it
+        for name in self.named_folders():
+            results.keep(self.path, name)
+
+    # ----------------------------------------------------------------------------------------------
     # Writing
 
     def check_free(self, written: Sequence[str], later: list[str]) -> None:
@@ -263,16 +306,19 @@ class RunFolder:
         record["job_defaults"] = self.has_job_defaults()
         record["stated_answers"] = self.record().get("stated_answers", not self.has_run())
         record["row_rules"] = self.has_row_rules()
+        record["chain_rules"] = self.has_chain_rules()
         before = self.read_record()
         if not self.has_run() and any(before.get(part) != record[part] for part in record):
             for name in made_early:  # an attempt with other settings has left them
                 (self / name).unlink(missing_ok=True)
-        disk.write_json(self / "run.json", record | {"started": self.started()})
+        disk.write_json(self / "run.json", self.record() | record | {"started": self.started()})
 
     def accept_code(self) -> None:
         """Note that the run's scores now come from the code as it is today."""
-        today = {"code": code_of(self.cfg), "stated_answers": True}
-        disk.write_json(self / "run.json", self.read_record() | today)
+        self.note(code=code_of(self.cfg), stated_answers=True)
+
+    def note(self, **entries: Any) -> None:
+        disk.write_json(self / "run.json", self.read_record() | entries)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -280,6 +326,7 @@ class RunFolder:
         target = (self / name).resolve()  # through a symbolic link, if it is one
         with disk.scratch_for(self / name) as scratch:
             yield scratch
+            self.spare_stored(name)
             files = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
             for file in files:
                 with disk.atomic(target / file) as new:
@@ -291,3 +338,11 @@ class RunFolder:
                 if is_ours and Path(old.name) not in files:
                     old.unlink()
         (self / f".written/{name}.json").unlink(missing_ok=True)  # see `latest_report`
+
+    def spare_stored(self, name: str) -> None:
+        """Other stored runs may have begun from a stored run's result, and they have no copy."""
+        spared = self / f"{name}-before-upgrade"
+        is_at_risk = results.WRITTEN.fullmatch(name) and self.has_weights_in(name)
+        if is_at_risk and not self.has_chain_rules() and not spared.exists():
+            with disk.atomic(spared) as scratch:
+                results.link_files(self / name, scratch)

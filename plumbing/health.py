@@ -198,6 +198,8 @@ class Health:
         if "best_step" not in state:
             return ""
         folder = self.folder / "best"
+        if not folder.exists():
+            return " No evaluation beat the starting model, so there is no best/."
         place = f" The best weights, of step {state['best_step']}, are in {folder}"
         if self.score(state.get("before", {})) >= state["best_reward"]:
             return f"{place}: no evaluation beat the starting model."

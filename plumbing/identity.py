@@ -47,7 +47,8 @@ def code_of(cfg: "RunConfig") -> dict[str, str]:
     files = dict.fromkeys(filter(None, map(plugins.file_named, names)))
     code = numbered([(file.name, fingerprint(file)) for file in files])
     for name in filter(os.path.isabs, cfg.rewards):  # a classifier's weights count as its code
-        if weights := sorted(Path(name.partition("#")[0]).glob("*.safetensors")):
+        folder = cfg.run_folder.as_it_was(name.partition("#")[0])
+        if weights := sorted(Path(folder).glob("*.safetensors")):
             code[name] = digest(weights).hex()[:16]
     for name, function in plugins.given.items():  # handed to plainloop.run
         with suppress(OSError, TypeError):  # it may have no source
@@ -62,7 +63,7 @@ def contents_of(cfg: "RunConfig", name: str) -> str:
     # Stored runs of any script may have counted only these.
     if captions and (reads_captions or not cfg.run_folder.has_job_defaults()):
         return digest(captions).hex()[:16]
-    return fingerprint(name)
+    return fingerprint(cfg.run_folder.as_it_was(name))
 
 
 def numbered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -136,6 +136,7 @@ class Job:
             self.folder.refuse_another_run()  # one may have begun while we were reading the rows
             if rank() == 0:
                 self.folder.claim(self.made_early)
+                self.folder.keep_starts()
             gather([])
             yield
 
@@ -175,8 +176,15 @@ class Job:
     def report(self, metrics: Record, samples: Sequence[Record]) -> Record:
         """mode=eval"""
         show_table({"now": metrics})
-        self.write({"eval.json": metrics, "eval_samples.jsonl": samples})
+        weights, step = self.folder.weights_read()
+        scored = {"weights": weights, "step": step, "data": self.rows_scored()}
+        self.write({"eval.json": metrics | scored, "eval_samples.jsonl": samples})
         return metrics
+
+    def rows_scored(self) -> str:
+        names = self.data.keys.names
+        source = names["train"] or f"the task {self.cfg.task}"
+        return names["test" if self.data.test else "eval"] or f"held out from {source}"
 
     def show(self, samples: Sequence[Record]) -> Record:
         """mode=sample"""

@@ -57,9 +57,12 @@ class RunConfig(TrainingKeys):
     wandb_project: Training[str] = ""  # also send the metrics to this Weights & Biases project
     tensorboard: Training[bool] = False  # also write them as event files, under tensorboard/
 
-    # These are no keys. The command line sets the first two, and a script the others.
+    # These are no keys. The command line sets the first four, and a script the others.
     result = "final"  # or "best": the folder that the other modes read. `weights` sets it
     cuts_on_purpose = False  # max_length was typed, so a row that it cuts is not lost
+    typed_keys = frozenset[str]()  # those on the command line
+    given_keys = frozenset[str]()  # those, and the ones in the config file
+    gives_scores = False  # a reward model has a `score` layer
     has_fixed_rows = False  # it learns from given replies, and not from its own samples
     makes_audio = False
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from plainloop.inputs import classifier
+from plainloop.inputs.column_templates import ColumnKeys
 from plainloop.inputs.encoding import Encoder, PromptKeys
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
@@ -32,7 +33,7 @@ from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
 from plainloop.models.tiny import TinyKeys
 from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing import model_checks
+from plainloop.plumbing import model_checks, results
 from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.origin import Origin
@@ -54,9 +55,8 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
     # sampler's CUDA graphs
     compile: Free[Literal["auto", "true", "false"]] = "auto"
 
-    # A script sets these. They are no keys.
+    # A script sets this. It is no key.
     lr_with_lora = 0.0  # the default lr when lora_rank is above 0, if that is another
-    gives_scores = False  # a reward model has a `score` layer
 
     @property
     def origin(self) -> Origin:
@@ -74,13 +74,28 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
         has_max_length = hasattr(cls, "max_length")
         return super().tiny_defaults() | ({"max_length": 1024} if has_max_length else {})
 
+    def brought_keys(self) -> dict[str, Any]:
+        """The keys of the starting model, but for those that would undo another key of the run."""
+        keys = self.origin.prompt_keys() | self.origin.quantize_keys()
+        if not self.run_folder.has_chain_rules():
+            return keys
+        if self.answer_column:
+            keys.pop("completion_template", None)
+        if self.chat_template_kwargs and keys.get("chat") == "false":
+            del keys["chat"]
+        ignored = set(map(str.lower, self.ignore_columns))
+        for key in keys.keys() & {"prompt_template", "completion_template"}:
+            if ignored.intersection(map(str.lower, ColumnKeys(keys[key]).columns())):
+                del keys[key]
+        return keys
+
     def job_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
         is_tiny = self.origin.is_tiny
         with contextlib.suppress(UserError):  # loading the tokenizer will say what is wrong
             base, adapter = self.origin.sources()
             is_tiny = is_tiny or (hub.find(base) / "char_tokenizer.json").exists()
-            defaults |= self.origin.prompt_keys()
+            defaults |= self.brought_keys()
             if adapter and "lora_rank" not in given:  # go on training it
                 saved = read_json(hub.find(adapter, "adapter") / "adapter_config.json")
                 defaults["lora_rank"] = saved.get("r", 1)
@@ -106,19 +121,33 @@ class LanguageJob(Job):
             self.tuning = TuningKeys(**own)
             self.tuning.shard &= cfg.mode == "train"
 
+        for key, value in cfg.brought_keys().items():
+            if vars(cfg).get(key) == value:
+                say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
+        if self.tuning and not self.folder.has_run():
+            self.check_adapter(self.tuning)
         self.model_config, self.tokenizer = self.inspect(self.origin, cfg, self.tuning)
         if self.tuning and self.tuning.shard:
             _, adapter = self.origin.sources()
             model_checks.check_sharding(self.model_config, self.tuning, adapter, cfg.optimizer)
         if cfg.chat == "true" and not self.tokenizer.template:
             raise UserError(f"chat is true, but {cfg.model} has no chat template")
-        for key, value in self.origin.prompt_keys().items():
-            if vars(cfg).get(key) == value:
-                say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
         if cfg.warm_steps and not self.origin.is_tiny and cfg.mode == "train":
             warn(
                 f"warm_steps only makes a tiny model, so {cfg.model} gets none. "
                 "To teach it your examples first, run sft.py and start from that run's final/"
+            )
+
+    def check_adapter(self, tuning: TuningKeys) -> None:
+        """Can the adapter that a new run starts from be trained as the keys say?"""
+        cfg = self.cfg
+        _, adapter = self.origin.sources()
+        if adapter and tuning.lora_rank > 0:
+            model_checks.check_lora_keys(tuning, adapter, cfg.typed_keys, cfg.given_keys)
+        elif tuning.quantize == "nf4" and "quantize" not in cfg.given_keys:
+            raise UserError(
+                f"lora_rank=0 trains every weight, but {adapter} was trained with quantize=nf4. "
+                "Merge it with mode=export, and start from the export"
             )
 
     def inspect(
@@ -154,11 +183,22 @@ class LanguageJob(Job):
             self.encoder.show(rows, otherwise)
 
     def rewards(self, **options: Any) -> Rewards:
+        return super().rewards(load_classifier=self.load_classifier, **options)
+
+    def load_classifier(self, name: str) -> Any:
+        """A reward model is named as `model` is, and perhaps with a #LABEL."""
         cfg = self.cfg
-        load = functools.partial(
-            classifier.as_reward, keys=cfg, device=self.device, dtype=cfg.dtype
+        source, mark, label = name.partition("#")
+        origin = Origin(source, "", self.folder)
+        source = self.folder.as_it_was(source)
+        with hub.named_by("rewards"):
+            base, adapter = hub.base_and_adapter(source)
+            results.refuse_changed_base(adapter, base)
+            trained = origin.trained_keys()
+            quantised = origin.quantize_keys()
+        return classifier.as_reward(
+            source + mark + label, cfg, self.device, cfg.dtype, trained, quantised
         )
-        return super().rewards(load_classifier=load, **options)
 
     def start_run(self, *args: Any, **options: Any) -> ManagedRun:
         run = super().start_run(*args, **options)
@@ -210,6 +250,7 @@ class LanguageJob(Job):
             with_score=cfg.gives_scores,
             exact=cfg.mode == "export",
             checkpoints=self.folder.checkpoints().values(),
+            quantised=None if self.tuning else self.origin.quantize_keys(),
         )
 
     def write_weights(self, model: Any, name: str) -> None:
@@ -219,6 +260,7 @@ class LanguageJob(Job):
             saving.send_parts(model)
             return
         base, adapter = self.origin.sources()
+        base = results.as_it_was(self.folder.path, base)  # also before the first checkpoint
         base_as = ""
         if self.origin.is_tiny:
             base = str(self.folder / "base")
@@ -228,5 +270,7 @@ class LanguageJob(Job):
         with self.folder.writing(name) as folder:
             options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}
             saving.save_model(model, self.tokenizer, folder, base, adapter, **options)
-            keys = {key: vars(cfg)[key] for key in hub.PROMPT_KEYS if key in vars(cfg)}
+            # An export is for publishing, so it gets none of the user's text.
+            carried = ["chat"] if merged else hub.PROMPT_KEYS + results.QUANTIZE_KEYS
+            keys = {key: vars(cfg)[key] for key in carried if key in vars(cfg)}
             disk.write_json(folder / hub.PROMPT_FILE, keys)

@@ -1,13 +1,14 @@
 """What can be refused about a language model from its config.json, before any weights are read."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from plainloop.models import hub, lora, transformers_loading
+from plainloop.models import hub, lora, tensor_files, transformers_loading
 from plainloop.models.disk import read_json
-from plainloop.models.loading import TuningKeys, is_classifier, unsupported
-from plainloop.models.messages import UserError, refuse_any, require
+from plainloop.models.loading import LoRAKeys, TuningKeys, is_classifier, unsupported
+from plainloop.models.messages import UserError, refuse_any, require, warn
 
 
 def adapter_settings(adapter: str) -> dict[str, Any]:
@@ -20,6 +21,33 @@ def adapter_settings(adapter: str) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"adapter {adapter}: {error}") from None
     return settings
+
+
+def check_lora_keys(
+    keys: LoRAKeys, adapter: str, typed: Collection[str], given: Collection[str]
+) -> None:
+    """An adapter keeps its shape. A config may serve new adapters too, but a typed key is meant."""
+    settings = adapter_settings(adapter)
+    own = {"lora_rank": settings.get("r"), "lora_alpha": settings.get("lora_alpha")}
+    clashing = [key for key in own if key in given and vars(keys)[key] != own[key]]
+    if keys.lora_targets and not adapts_just(adapter, keys.lora_targets):
+        own["lora_targets"] = settings.get("target_modules")
+        clashing.append("lora_targets")
+    for key in clashing:
+        clash = f"{key} is {vars(keys)[key]}, but the adapter {adapter} has {own[key]}"
+        if key in typed:
+            raise UserError(
+                f"{clash}. Leave {key} out to go on training it. For a new adapter, merge that one "
+                "with mode=export, and start from the export"
+            )
+        warn(f"the config's {clash}, and keeps that")
+
+
+def adapts_just(adapter: str, targets: list[str]) -> bool:
+    [file] = hub.weight_files(adapter, "adapter")
+    layers = {name.partition(".lora_")[0] for name in tensor_files.Saved(file) if ".lora_" in name}
+    picked = [{layer for layer in layers if lora.matches(layer, target)} for target in targets]
+    return all(picked) and set().union(*picked) == layers
 
 
 def refuse_classifier(name: str, config: dict[str, Any], adapter: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError, require, say
+from plainloop.plumbing import results
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.settings import marked
 
@@ -43,11 +44,32 @@ def refuse_ignored(trained: RunConfig, cfg: RunConfig, overrides: dict[str, Any]
         )
 
 
+def check_best(cfg: RunConfig) -> None:
+    """Whatever best/ a command reads, it is not handed a starting model unawares."""
+    folder = cfg.run_folder
+    if cfg.mode != "train" and cfg.result == "best":
+        is_blank = cfg.gives_scores and folder.checkpoints() and not results.best_step(folder.path)
+        if is_blank:
+            raise UserError(
+                f"weights=best: {cfg.out_dir} has no best weights, since no evaluation beat step 0"
+            )
+        if not folder.has_result():
+            raise UserError(f"weights=best: {cfg.out_dir} has no best/, which an evaluation writes")
+        results.check_best(folder.path)
+    if not folder.has_run():
+        for result in map(results.in_its_run, folder.named_folders()):
+            if result and result.name == "best":
+                results.check_best(result.parent)
+
+
 def check_mode(cfg: RunConfig) -> None:
     """Can this mode be run on what out_dir holds?"""
     folder = cfg.run_folder
     if cfg.prompt and cfg.mode != "sample":
         raise UserError("prompt is for mode=sample")
+    check_best(cfg)
+    for name in folder.moved_on():
+        say(f"{name} has changed since {cfg.out_dir} began, which keeps to its own copy")
     if cfg.mode == "train":
         folder.refuse_another_run()
         if cfg.result == "best":
@@ -58,8 +80,6 @@ def check_mode(cfg: RunConfig) -> None:
             require("tensorboard", "tensorboard", "tensorboard=true")
         if cfg.optimizer == "adamw8bit":
             require("bitsandbytes", "bitsandbytes", "optimizer=adamw8bit")
-    elif cfg.result == "best" and not folder.has_result():
-        raise UserError(f"weights=best: {cfg.out_dir} has no best/, which an evaluation writes")
     elif folder.has_run():
         changed = folder.changed_keys() if cfg.mode == "eval" else []
         splitting = set(SPLITTING_KEYS).intersection(changed)

@@ -3,18 +3,16 @@
 A run saves only what it trained, and it reloads its starting point to resume, evaluate or export.
 If that had changed in between, the result would silently be another model. So run.json records a
 fingerprint of the weights, and for a hub model its commit. The weights may move, but not change.
+If they are another run's result, it reads its own copy of them: see results.py.
 """
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from plainloop.models import hub, tiny
-from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError
+from plainloop.plumbing import results
 from plainloop.plumbing.folder import RunFolder
 
 
@@ -39,10 +37,14 @@ class Origin:
             return (str(kept) if self.folder.has_run() and kept.is_dir() else self.model), adapter
         if not self.model:
             raise UserError("model must be transformer, lstm, a folder or a hub id")
-        return hub.base_and_adapter(self.pinned(self.model), adapter, pin=self.pinned)
+        model = self.pinned(self.model)
+        return hub.base_and_adapter(
+            model, adapter, pin=lambda base: self.pinned(results.base_as_it_was(model, base))
+        )
 
     def pinned(self, name: str, key: str = "model") -> str:
-        """`name`, at the commit that it stood for when the run began."""
+        """What `name` stood for when the run began: the run's own copy, or a commit."""
+        name = self.folder.as_it_was(name)
         for base in self.folder.record().get("bases", {}).values():
             if isinstance(base, dict) and base["name"] == name and not Path(name).is_dir():
                 if base["commit"]:
@@ -69,26 +71,28 @@ class Origin:
     def check_weights(self) -> None:
         """Refuse to load other weights than the run began from."""
         self.folder.refuse_other_weights()
+        if not self.folder.has_run():
+            self.check_base()
 
-        # With model=RUN/final, that earlier run knows which base its adapter was trained on.
-        earlier = read_json(Path(self.model).parent / "run.json", optional=True).get("bases", {})
-        if "model" in earlier and Path(self.model, "adapter_config.json").exists():
-            if earlier["model"]["weights"] != self.fingerprints()["model"]["weights"]:
-                raise UserError(
-                    f"model: the base's weights have changed since {self.model} was trained on "
-                    f"them. Name the base that you mean: model=BASE adapter={self.model}"
-                )
+    def check_base(self) -> None:
+        """If `model` is an adapter, is the base that it names still the one it was trained on?"""
+        base, adapter = self.sources()
+        if adapter and not self.adapter:
+            results.refuse_changed_base(adapter, base)
 
-    def prompt_keys(self) -> dict[str, Any]:
-        """If it is a result of ours, the keys that shaped the prompts which it was trained on."""
+    def trained_keys(self) -> dict[str, Any]:
+        """If it is a result of ours, the keys that it was trained with."""
         base, adapter = self.sources()
         name = adapter or base
-        if name in tiny.DEFAULTS:
-            return {}
-        keys = hub.prompt_keys(name)
-        run = Path(name).parent
-        if not keys and Path(name).name in ("final", "export") and (run / "run.json").exists():
-            with contextlib.suppress(OSError):  # a stored run may have them only in its config
-                keys = yaml.safe_load((run / "config.yaml").read_bytes())
+        return {} if name in tiny.DEFAULTS else results.trained_keys(name)
+
+    def prompt_keys(self) -> dict[str, Any]:
+        """Those of them that shaped its prompts, and were set."""
+        keys = self.trained_keys()
         unset: tuple[Any, ...] = (None, "", {}, "auto")
         return {key: keys[key] for key in hub.PROMPT_KEYS if keys.get(key) not in unset}
+
+    def quantize_keys(self) -> dict[str, Any]:
+        """Those that quantised the base of a QLoRA adapter. A stored run began without them."""
+        keys = self.trained_keys() if self.folder.has_chain_rules() else {}
+        return {key: keys[key] for key in results.QUANTIZE_KEYS if key in keys}

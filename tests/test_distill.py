@@ -31,7 +31,8 @@ def test_the_mean_gradient_is_that_of_the_exact_reverse_kl():
 
 
 def test_the_student_moves_to_its_teacher_and_a_copy_of_it_is_at_0(tmp_path):
-    teacher = run("sft", tmp_path / "teacher", "warm_steps=150").folder / "final"
+    final = run("sft", tmp_path / "first", "warm_steps=150").folder / "final"
+    teacher = shutil.copytree(final, tmp_path / "teacher")
     words = [
         f"teacher={teacher}",
         "eval_size=32",
@@ -58,7 +59,8 @@ def test_the_student_moves_to_its_teacher_and_a_copy_of_it_is_at_0(tmp_path):
 
 
 def test_only_training_and_evaluation_need_the_teacher(tmp_path):
-    teacher = run("sft", tmp_path / "teacher").folder / "final"
+    final = run("sft", tmp_path / "first").folder / "final"
+    teacher = shutil.copytree(final, tmp_path / "teacher")  # no run's result, so none keeps a copy
     run("distill", tmp_path / "run", f"teacher={teacher}", "lora_rank=2")
     teacher.rename(tmp_path / "moved")
     for mode in ("sample", "export"):
@@ -80,10 +82,10 @@ def test_a_teacher_of_another_family_grades_as_transformers_does(checkpoint, tmp
     from transformers import AutoModelForCausalLM
 
     prompts = []
-    replay(monkeypatch, lambda n, prompt: prompts.append(prompt) or [40, 41, 0])
+    replay(monkeypatch, lambda n, prompt: prompts.append(prompt) or [40, 41, 42])
     words = [f"model={checkpoint('llama')}", f"teacher={checkpoint('gpt2')}", "prompts_per_step=1"]
     call("distill", "distill_hf", *words, "steps=1", "eval_every=0", f"out_dir={tmp_path}")
-    ids = torch.tensor([[*prompts[0], 40, 41, 0]])
+    ids = torch.tensor([[*prompts[0], 40, 41, 42]])
     labels = ids.masked_fill(torch.arange(ids.size(1)) < len(prompts[0]), -100)
     student, teacher = (
         AutoModelForCausalLM.from_pretrained(checkpoint(name))(ids, labels=labels).loss.item()

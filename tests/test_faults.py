@@ -509,13 +509,6 @@ def test_a_long_text_fits_a_roberta_whose_tokenizer_states_no_length(checkpoint,
     assert short == long
 
 
-def test_a_teachers_own_system_prompt_is_not_said_to_be_kept(tmp_path, capsys):
-    teacher = run("sft", tmp_path / "teacher", "system_prompt=Be a cat").folder / "final"
-    run("distill", tmp_path / "run", f"teacher={teacher}", "steps=1")
-    shown = capsys.readouterr()
-    assert "keeping the" not in shown.out and "not its own system_prompt" in shown.err
-
-
 def test_a_flow_model_may_have_torchs_encoder_layer_a_part_named_score_and_complex_numbers(
     tmp_path,
 ):

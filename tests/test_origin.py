@@ -46,13 +46,6 @@ def test_a_changed_base_is_noticed_and_a_moved_one_is_accepted(base, tmp_path):
     assert "have changed" in refusal(train, run / "final", tmp_path / "next")
 
 
-def test_training_an_earlier_stage_further_is_noticed(base, tmp_path):
-    train(base, tmp_path / "one")
-    train(tmp_path / "one/final", tmp_path / "two")
-    train(base, tmp_path / "one", steps=2)
-    assert "different adapter" in refusal(call, "grpo", tmp_path / "two", "mode=export")
-
-
 @pytest.fixture
 def branches_of(base, tmp_path, monkeypatch):
     """A stand-in for the hub with two commits. Returns its branches, which a test may move."""

@@ -61,7 +61,9 @@ def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
     for mode in ("eval", "sample", "export"):
         call(script, folder / "config.yaml", f"mode={mode}")
     after = json.loads((folder / "report.json").read_text())["after"]
-    assert json.loads((folder / "eval.json").read_text()) == pytest.approx(after, abs=1e-5)
+    scored = json.loads((folder / "eval.json").read_text())
+    del scored["weights"], scored["step"], scored["data"]
+    assert scored == pytest.approx(after, abs=1e-5)
     assert (
         list(folder.glob("export/*.safetensors"))
         and "no finished run" not in capsys.readouterr().err
@@ -97,6 +99,7 @@ def test_mode_eval_scores_the_rows_that_were_asked_for_and_no_trained_ones(
     scored, after = (
         json.loads((tmp_path / "run" / name).read_text()) for name in ("eval.json", "report.json")
     )
+    del scored["weights"], scored["step"], scored["data"]
     assert scored != after["after"] and (script != "reinforce" or "accuracy/kind_new" in scored)
 
 
