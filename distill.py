@@ -36,6 +36,7 @@ What to expect. Watch the held-out `teacher_kl` fall. The loss means little.
 
 Departures from the papers. Agarwal et al. sum over the whole vocabulary at each position, which has
 less noise but needs both models' logits. Gu et al. also credit a token with what follows it.
+Where there are several end tokens, we count them as one: see `grade`.
 
 Read `distill_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens.
 """
@@ -108,6 +109,7 @@ class Setup:
     prompts: Sequence[Example]
     held_out: Sequence[Example]
     reward: common.Reward | None = None
+    teacher_ends: Sequence[int] = ()  # the teacher's end tokens. The student must stop at them too
 
 
 def train(cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, run: common.Run) -> None:
@@ -141,7 +143,7 @@ def train(cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, run: common.
         run.lap("generate")  # a stopwatch, for the log
 
         # 2. The teacher grades every token. Then the loss and its gradient.
-        teacher_logp = grade(cfg, teacher, completions)
+        teacher_logp = grade(cfg, student, teacher, setup, completions)
         totals = accumulate_gradient(cfg, student, completions, teacher_logp, count)
 
         # 3. Sum over the ranks, clip the gradient, and step. Clipping keeps one odd batch from
@@ -184,12 +186,41 @@ def accumulate_gradient(
     return totals
 
 
-def grade(cfg: TrainConfig, teacher: LM, completions: list[Completion]) -> Tensor:
+def grade(
+    cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, completions: list[Completion]
+) -> Tensor:
     """The teacher's log p of each token that the student wrote: (completions, T)."""
     # A head may have spare rows past its last token, and the student's may have more of them.
     last = teacher.vocab_size - 1
     known = [replace(one, ids=[min(token, last) for token in one.ids]) for one in completions]
-    return batching.scored_by(cfg, teacher, known, cfg.temperature or 1)
+    logp = batching.scored_by(cfg, teacher, known, cfg.temperature or 1)
+
+    # A base model may end with <|endoftext|> where its teacher would write <|im_end|>. Graded by
+    # its spelling, every end would be punished, and the student would learn never to stop. So the
+    # teacher says how likely it is to end at all, and the student shares that among its end tokens.
+    # An end's advantage is then log p_teacher(any end) - log p_student(any end).
+    ends = setup.tokenizer.eos_ids
+    all_ends = sorted({*ends, *setup.teacher_ends})
+    if len(all_ends) > 1:
+        rows = [i for i, one in enumerate(completions) if one.ids[-1] in ends]
+        to_end = last_logprobs(cfg, teacher, [known[i] for i in rows], all_ends).logsumexp(dim=1)
+        shares = last_logprobs(cfg, student, [completions[i] for i in rows], ends).log_softmax(1)
+        for n, i in enumerate(rows):
+            ids = completions[i].ids
+            logp[i, len(ids) - 1] = to_end[n] + shares[n, ends.index(ids[-1])]
+    return logp
+
+
+def last_logprobs(
+    cfg: TrainConfig, model: LM, completions: list[Completion], tokens: list[int]
+) -> Tensor:
+    """log p of each of `tokens` in place of a completion's last: (completions, tokens)."""
+    endings = []
+    for one in completions:
+        before = [*one.prompt, *one.ids[:-1]]  # a prompt that rows share is computed once
+        endings += [replace(one, prompt=before, ids=[token]) for token in tokens]
+    logp = batching.scored_by(cfg, model, endings, cfg.temperature or 1)
+    return logp.view(len(completions), len(tokens))
 
 
 def rollouts(
@@ -222,7 +253,8 @@ def evaluate(
         cfg, student, setup, setup.held_out, cfg.eval_samples, ("tokens", 0)
     )
     logp = batching.scored_by(cfg, student, completions, cfg.temperature or 1)
-    sums = gather((logp - grade(cfg, teacher, completions)).sum(dim=1).tolist())  # padding holds 0
+    teacher_logp = grade(cfg, student, teacher, setup, completions)
+    sums = gather((logp - teacher_logp).sum(dim=1).tolist())  # padding holds 0
     for record, total in zip(records, sums, strict=True):
         record["teacher_kl"] = total / record["tokens"]
 
@@ -273,7 +305,12 @@ from plainloop.models.devices import pick_device
 from plainloop.models.loading import TuningKeys
 from plainloop.plumbing.language import LanguageJob, LMConfig
 from plainloop.plumbing.launch import launch
-from plainloop.plumbing.teacher import check_teacher, load_teacher, teacher_fingerprints
+from plainloop.plumbing.teacher import (
+    check_teacher,
+    load_teacher,
+    stop_as_trained,
+    teacher_fingerprints,
+)
 
 
 @dataclass
@@ -296,17 +333,18 @@ def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
     job = LanguageJob(cfg, device)
+    stop_as_trained(job)
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
-    if cfg.mode != "sample":
-        check_teacher(job, cfg.teacher)
+    teacher_ends = [] if cfg.mode == "sample" else check_teacher(job, cfg.teacher)
     tokenizer = job.tokenizer
     made_with = [tokenizer.identity, tokenizer.context]
     data = job.read(Reader(job.task, encode=job.encoder.problem, made_with=made_with))
     rewards = job.rewards(default="")
     data.check_columns(rewards.columns_read)
-    setup = Setup(tokenizer, examples_of(data.train), examples_of(data.held_out), rewards)
+    prompts = examples_of(data.train)
+    setup = Setup(tokenizer, prompts, examples_of(data.held_out), rewards, teacher_ends)
     if cfg.mode == "sample":
         student = job.trained_model()
         write = common.writer(
