@@ -24,9 +24,9 @@ from torch import Tensor, nn
 
 from .fast_path import compiled
 from .kv_cache import KVCache
-from .logprobs import chunked_logprobs
+from .logprobs import entropy_of, per_token, target_logprobs
 from .memory import recomputed
-from .rows import Ids, Rows, Tokens, pad
+from .rows import Ids, PackedBatch, Tokens, pad
 from .sizes import Sizes
 
 Config = dict[str, Any]  # the contents of a checkpoint's config.json
@@ -44,6 +44,7 @@ class LM(nn.Module):
     is_flat = True  # a model that cannot take a flat list brings its own `read` and `new_cache`
     is_recordable = True  # its decoding step obeys the two rules of a CUDA graph
     is_sharded = False  # its weights are split over the ranks
+    lacks_head = False  # a classifier was saved without one, and the embedding stands in for it
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class LM(nn.Module):
 
     def read(self, prompts: Sequence[Ids], replies: Sequence[Ids]) -> Tensor:
         """The hidden state that predicts each reply token, one reply after another: (N, D)."""
-        return self.forward(Rows(prompts, replies, self.device))
+        return self.forward(PackedBatch(prompts, replies, self.device))
 
     def new_cache(self, prompts: list[Ids], max_new_tokens: int) -> Any:
         return KVCache(self, prompts, max_new_tokens)
@@ -63,9 +64,26 @@ class LM(nn.Module):
         self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
     ) -> Tensor:
         """log p of every reply token, given all before it: (B, T), with 0 as padding."""
+        [logp] = self.at_each_token(prompts, replies, temperature, [target_logprobs])
+        return logp
+
+    def logprobs_and_entropy(
+        self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Those, and the entropy of the distribution that each token was drawn from: (B, T) each.
+
+        Both carry a gradient.
+        """
+        measures = [target_logprobs, entropy_of]
+        logp, entropy = self.at_each_token(prompts, replies, temperature, measures)
+        return logp, entropy
+
+    def at_each_token(
+        self, prompts: Sequence[Ids], replies: Sequence[Ids], temperature: float, measures: Any
+    ) -> list[Tensor]:
         targets, mask = pad(replies, self.device)
-        logp = chunked_logprobs(self, self.read(prompts, replies), targets[mask], temperature)
-        return logp.new_zeros(mask.shape).masked_scatter(mask, logp)
+        values = per_token(self, self.read(prompts, replies), targets[mask], temperature, measures)
+        return [flat.new_zeros(mask.shape).masked_scatter(mask, flat) for flat in values.unbind(1)]
 
     @property
     def recomputes(self) -> bool:

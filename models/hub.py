@@ -26,6 +26,7 @@ TOKENIZER_FILES = """
 TOKENIZER_FILES += TEMPLATE_FILES
 PROMPT_FILE = "plainloop.json"  # in a result of ours: these keys, as it was trained with them
 PROMPT_KEYS = "chat system_prompt prompt_template completion_template chat_template_kwargs".split()
+QUANTIZE_KEYS = ["quantize", "quantize_experts"]  # and in an adapter, these
 SMALL_FILES = ("config.json", "adapter_config.json", PROMPT_FILE, *TOKENIZER_FILES)
 # tokenizer.json says all that these do, so transformers may have left them out of the cache.
 SPARE_FILES = "vocab.json merges.txt tokenizer.model spiece.model vocab.txt tekken.json".split()

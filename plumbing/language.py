@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from plainloop.inputs import classifier
 from plainloop.inputs.column_templates import ColumnKeys
@@ -195,14 +196,11 @@ class LanguageJob(Job):
             base, adapter = hub.base_and_adapter(source)
             results.refuse_changed_base(adapter, base)
             trained = origin.trained_keys()
-            quantised = origin.quantize_keys()
-        return classifier.as_reward(
-            source + mark + label, cfg, self.device, cfg.dtype, trained, quantised
-        )
+        return classifier.as_reward(source + mark + label, cfg, self.device, cfg.dtype, trained)
 
-    def start_run(self, *args: Any, **options: Any) -> ManagedRun:
-        run = super().start_run(*args, **options)
-        is_worth_it = self.cfg.steps >= STEPS_WORTH_COMPILING and self.device.type == "cuda"
+    def start_run(self, model: nn.Module, *args: Any, **options: Any) -> ManagedRun:
+        run = super().start_run(model, *args, **options)
+        is_worth_it = self.cfg.steps >= STEPS_WORTH_COMPILING and next(model.parameters()).is_cuda
         if self.cfg.compile == "auto" and is_worth_it:
             fast_path.start_compiling()
         return run
@@ -271,6 +269,6 @@ class LanguageJob(Job):
             options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}
             saving.save_model(model, self.tokenizer, folder, base, adapter, **options)
             # An export is for publishing, so it gets none of the user's text.
-            carried = ["chat"] if merged else hub.PROMPT_KEYS + results.QUANTIZE_KEYS
+            carried = ["chat"] if merged else hub.PROMPT_KEYS + hub.QUANTIZE_KEYS
             keys = {key: vars(cfg)[key] for key in carried if key in vars(cfg)}
             disk.write_json(folder / hub.PROMPT_FILE, keys)

@@ -8,7 +8,7 @@ import torch
 from plainloop.models import hub, lora, tensor_files, transformers_loading
 from plainloop.models.disk import read_json
 from plainloop.models.loading import LoRAKeys, TuningKeys, is_classifier, unsupported
-from plainloop.models.messages import UserError, refuse_any, require, warn
+from plainloop.models.messages import UserError, refuse_any, require, say, warn
 
 
 def adapter_settings(adapter: str) -> dict[str, Any]:
@@ -30,8 +30,10 @@ def check_lora_keys(
     settings = adapter_settings(adapter)
     own = {"lora_rank": settings.get("r"), "lora_alpha": settings.get("lora_alpha")}
     clashing = [key for key in own if key in given and vars(keys)[key] != own[key]]
-    if keys.lora_targets and not adapts_just(adapter, keys.lora_targets):
-        own["lora_targets"] = settings.get("target_modules")
+    own["lora_targets"] = settings.get("target_modules")
+    if keys.lora_targets == ["all-linear"]:  # its files cannot tell whether those are all
+        say(f"the adapter {adapter} keeps its own lora_targets: {own['lora_targets']}")
+    elif keys.lora_targets and not adapts_just(adapter, keys.lora_targets):
         clashing.append("lora_targets")
     for key in clashing:
         clash = f"{key} is {vars(keys)[key]}, but the adapter {adapter} has {own[key]}"

@@ -84,7 +84,10 @@ class Origin:
         """If it is a result of ours, the keys that it was trained with."""
         base, adapter = self.sources()
         name = adapter or base
-        return {} if name in tiny.DEFAULTS else results.trained_keys(name)
+        keys = {} if name in tiny.DEFAULTS else results.trained_keys(name)
+        if self.folder.has_chain_rules():
+            return keys
+        return {key: keys[key] for key in hub.PROMPT_KEYS if key in keys}  # as the stored run did
 
     def prompt_keys(self) -> dict[str, Any]:
         """Those of them that shaped its prompts, and were set."""
@@ -93,6 +96,6 @@ class Origin:
         return {key: keys[key] for key in hub.PROMPT_KEYS if keys.get(key) not in unset}
 
     def quantize_keys(self) -> dict[str, Any]:
-        """Those that quantised the base of a QLoRA adapter. A stored run began without them."""
-        keys = self.trained_keys() if self.folder.has_chain_rules() else {}
-        return {key: keys[key] for key in results.QUANTIZE_KEYS if key in keys}
+        """Those that quantised the base of a QLoRA adapter."""
+        keys = self.trained_keys()
+        return {key: keys[key] for key in hub.QUANTIZE_KEYS if key in keys}

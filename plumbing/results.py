@@ -23,7 +23,6 @@ from plainloop.models.messages import UserError, told_as, warn
 WRITTEN = re.compile(r"(final|best|export)(-before-upgrade|-step-\d+)?")  # by the run itself
 KEPT = re.compile(r"start-[0-9a-f]{8}")  # its copy of another run's result
 WARM_STARTS = ("base", "teacher")
-QUANTIZE_KEYS = ["quantize", "quantize_experts"]
 
 
 def record_of(run: Path) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def trained_keys(name: str) -> dict[str, Any]:
     # Whole weights hold the very values that the 4 bits stood for.
     is_adapter = not (hub.find(name) / "config.json").exists()
     is_qlora = is_adapter and keys.get("quantize") == "nf4"
-    wanted = hub.PROMPT_KEYS + (QUANTIZE_KEYS if is_qlora else [])
+    wanted = hub.PROMPT_KEYS + (hub.QUANTIZE_KEYS if is_qlora else [])
     return {key: keys[key] for key in wanted if key in keys}
 
 

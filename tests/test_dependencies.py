@@ -18,8 +18,7 @@ EXCUSED = {
     "models/messages.py": {"<module>"},  # `require` itself
     "plumbing/plugins.py": {"<source>"},  # the user's module
     "models/audio/pipelines.py": {"<type(pipe).__module__>"},  # one that is loaded already
-    "common.py": {"<f'{package}models.soap'>"},  # our own
-    "inputs/environments.py": {"trl.chat_template_utils"},  # used only if it is installed
+    "common.py": {"models"},  # our own, where it has been pasted
 }
 
 
@@ -91,7 +90,7 @@ def test_every_package_is_one_of_the_six_or_in_the_extra_that_is_named():
         "messages.require('wandb', 'hf')",
         "require('wandb', 'no_such_extra')",
         "for name in ('wandb', 'scipy'):\n    require(name, 'wandb')",
-        "importlib.import_module('trl.chat_template_utils')",
+        "importlib.import_module('peft.utils')",
         "__import__('peft')",
         "importlib.import_module(name)",
     ],

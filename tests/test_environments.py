@@ -70,9 +70,9 @@ def play(smol, tmp_path, monkeypatch):
             ]
 
         rngs = [common.rng(0, "test", i) for i in range(len(scripts))]
-        rows = [setup.data.train[0]] * len(scripts)
-        episodes = setup.environment.play(rows, rngs, scripted)
-        return setup, episodes, setup.environment.score_text(rows, episodes, 0, ())
+        rows = [setup.problems[0]] * len(scripts)
+        episodes = setup.environment(scripted, rows, rngs)
+        return setup, episodes, setup.reward(rows, episodes, (), 0)
 
     yield play
     plugins.forget()
@@ -94,7 +94,7 @@ def test_a_tool_episode_has_the_templates_ids(template, play, tmp_path):
     messages += [{"role": "tool", "content": "2"}, {"role": "tool", "content": "3"}, calls(2)]
     messages += [{"role": "tool", "content": "5"}, {"role": "assistant", "content": "Done."}]
     theirs = AutoTokenizer.from_pretrained(tmp_path / template)
-    tools = [setup.environment.example.add]
+    tools = [setup.environment.__self__.example.add]
     expected = theirs.apply_chat_template(messages, tools=tools, return_dict=False)
     assert [*episode.prompt, *episode.ids] == expected[:-1]  # the template ends on a line break
     own = [token for token, sampled in zip(episode.ids, episode.sampled, strict=True) if sampled]
