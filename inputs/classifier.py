@@ -51,7 +51,13 @@ def score_ids(keys: PassKeys, model: LM, texts: list[list[int]], pad_id: int) ->
     return scores
 
 
-def as_reward(name: str, keys: PassKeys, device: torch.device, dtype: str) -> Reward:
+def as_reward(
+    name: str,
+    keys: PassKeys,
+    device: torch.device,
+    dtype: str,
+    trained: dict[str, Any] | None = None,  # the keys of one of ours, if not just those it carries
+) -> Reward:
     """The reward function for such a name. Its model is loaded once."""
     source, _, label = name.partition("#")
     with hub.named_by("rewards"):
@@ -59,27 +65,31 @@ def as_reward(name: str, keys: PassKeys, device: torch.device, dtype: str) -> Re
             raise UserError(f"{source} is no sequence classifier, nor an adapter of one")
         if (hub.find(source) / hub.PROMPT_FILE).exists():
             label_number(source, {0: "score"}, label)
-            return our_reward_model(source, keys, device, dtype)
+            return our_reward_model(source, keys, device, dtype, trained or hub.prompt_keys(source))
         if not label:
             with contextlib.suppress(UserError):  # transformers may load it, or will say why not
                 return published_reward_model(source, keys, device, dtype)
         return any_classifier(source, label, device, dtype)
 
 
-def load_reward_model(source: str, device: torch.device, dtype: str) -> tuple[Any, LM]:
+def load_reward_model(
+    source: str, device: torch.device, dtype: str, **options: Any
+) -> tuple[Any, LM]:
     """Its tokenizer, and the model, frozen."""
     base, adapter = hub.base_and_adapter(source)
     tokenizer = loading.load_tokenizer(base, adapter)
     model = loading.load_model(
-        base, device, adapter=adapter, dtype=dtype, with_score=True, only_scores=True
+        base, device, adapter=adapter, dtype=dtype, with_score=True, only_scores=True, **options
     )
     return tokenizer, model
 
 
-def our_reward_model(source: str, keys: PassKeys, device: torch.device, dtype: str) -> Reward:
-    tokenizer, model = load_reward_model(source, device, dtype)
+def our_reward_model(
+    source: str, keys: PassKeys, device: torch.device, dtype: str, trained: dict[str, Any]
+) -> Reward:
+    quantised = {key: trained[key] for key in hub.QUANTIZE_KEYS if key in trained}
+    tokenizer, model = load_reward_model(source, device, dtype, quantised=quantised)
     # It reads a prompt as it did in training. The policy's prompt_template is applied already.
-    trained = hub.prompt_keys(source)
     names = {"chat", "system_prompt", "chat_template_kwargs"} & trained.keys()
     encoder = Encoder(PromptKeys(**{key: trained[key] for key in names}), tokenizer)
 

@@ -133,6 +133,7 @@ class Job:
             if rank() == 0:
                 self.folder.claim(self.made_early, self.data.keys.splits_by_prompt)
                 seen.save_seen(self.cfg, self.data.seen)
+                self.folder.keep_starts()
             gather([])
             yield
 
@@ -178,8 +179,15 @@ class Job:
     def report(self, metrics: Record, samples: Sequence[Record]) -> Record:
         """mode=eval"""
         show_table({"now": metrics})
-        self.write({"eval.json": metrics, "eval_samples.jsonl": samples})
+        weights, step = self.folder.weights_read()
+        scored = {"weights": weights, "step": step, "data": self.rows_scored()}
+        self.write({"eval.json": metrics | scored, "eval_samples.jsonl": samples})
         return metrics
+
+    def rows_scored(self) -> str:
+        names = self.data.keys.names
+        source = names["train"] or f"the task {self.cfg.task}"
+        return names["test" if self.data.test else "eval"] or f"held out from {source}"
 
     def show(self, samples: Sequence[Record]) -> Record:
         """mode=sample"""
