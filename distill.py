@@ -69,7 +69,7 @@ class TrainConfig(common.LanguageKeys):
     """The keys that `train` reads: this script's own, and those of the base class, in common.py."""
 
     lr: NonNegative = 1e-5  # the peak learning rate
-    lr_with_lora = 1e-4  # its default when lora_rank is above 0
+    lr_with_lora = 1e-4  # the command line's default for it, if lora_rank is above 0
     prompts_per_step: Count = 16  # over all ranks
     group_size: Count = 1  # completions of each prompt
     eval_samples: Sampling[Count] = 1  # completions of each held-out prompt
@@ -123,10 +123,11 @@ def train(cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, run: common.
             if step == run.best_step:
                 run.save_weights("best", student)
 
-    validate(0)
+    validate(0)  # the starting model, before a checkpoint replaces it
     done = run.restore(student, optimizer)  # 0, unless this run was stopped before
-    if is_due(done, cfg.eval_every, cfg.steps):
-        validate(done)  # it may have stopped between a step and its evaluation
+    if run.lacks_evaluation(cfg):  # it stopped between a step and its evaluation
+        validate(done)
+        run.save()
 
     for step in range(done + 1, cfg.steps + 1):
         lr = common.learning_rate(cfg, step)
@@ -164,7 +165,8 @@ def train(cfg: TrainConfig, student: LM, teacher: LM, setup: Setup, run: common.
         if is_due(step, cfg.eval_every, cfg.steps):
             validate(step)
         must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
-        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+        is_best = step == run.best_step  # a checkpoint must know which step best/ holds
+        if must_stop or is_best or is_due(step, cfg.save_every, cfg.steps):
             run.save()
         if must_stop:
             break
@@ -341,6 +343,7 @@ def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
     job = LanguageJob(cfg, device)
+    job.scores = [Score("teacher_kl", weight="tokens")]
     stop_as_trained(job)
     if cfg.mode == "export":
         return job.export(job.trained_model())
@@ -367,8 +370,7 @@ def main(cfg: Config) -> Record:
     with job.training():
         student = job.starting_model()
         teacher = load_teacher(job, cfg.teacher)
-        scores = [Score("teacher_kl", weight="tokens")]
-        run = job.start_run(student, len(setup.prompts), cfg.prompts_per_step, scores=scores)
+        run = job.start_run(student, len(setup.prompts), cfg.prompts_per_step)
         train(cfg, student, teacher, setup, run)
         return run.finish(student)
 

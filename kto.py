@@ -67,7 +67,7 @@ class TrainConfig(common.LanguageKeys):
     """The keys that `train` reads: KTO's own, and those of the base class, in common.py."""
 
     lr: NonNegative = 1e-6  # the peak learning rate
-    lr_with_lora = 1e-5  # its default when lora_rank is above 0
+    lr_with_lora = 1e-5  # the command line's default for it, if lora_rank is above 0
     rows_per_step: Count = 16  # the batch size, over all ranks
     # the higher it is, the sooner a reply counts as learned, and the less the model moves
     beta: Positive = 0.1
@@ -125,10 +125,11 @@ def train(cfg: TrainConfig, model: LM, setup: Setup, run: common.Run) -> None:
             if step == run.best_step:
                 run.save_weights("best", model)
 
-    validate(0)
+    validate(0)  # the starting model, before a checkpoint replaces it
     done = run.restore(model, optimizer)  # 0, unless this run was stopped before
-    if is_due(done, cfg.eval_every, cfg.steps):
-        validate(done)  # it may have stopped between a step and its evaluation
+    if run.lacks_evaluation(cfg):  # it stopped between a step and its evaluation
+        validate(done)
+        run.save()
 
     for step in range(done + 1, cfg.steps + 1):
         lr = common.learning_rate(cfg, step)
@@ -168,7 +169,8 @@ def train(cfg: TrainConfig, model: LM, setup: Setup, run: common.Run) -> None:
         if is_due(step, cfg.eval_every, cfg.steps):
             validate(step)
         must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
-        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+        is_best = step == run.best_step  # a checkpoint must know which step best/ holds
+        if must_stop or is_best or is_due(step, cfg.save_every, cfg.steps):
             run.save()
         if must_stop:
             break
@@ -321,6 +323,8 @@ def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
     job = PairJob(cfg, device)
+    margin = Score("margin", field="gain", between="is_good", scale=cfg.beta)
+    job.scores = [Score("quality", field="reward"), margin]
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
@@ -339,9 +343,7 @@ def main(cfg: Config) -> Record:
         rows = weighted_examples(unpaired(job.training_pairs(model, best_against_worst)))
         held_out = examples_of(unpaired(job.held_out_pairs(model, best_against_worst)))
         setup = Setup(job.tokenizer, rows, held_out, job.encoder.limit, job.judge())
-        margin = Score("margin", field="gain", between="is_good", scale=cfg.beta)
-        scores = [Score("quality", field="reward"), margin]
-        run = job.start_run(model, len(rows), cfg.rows_per_step, scores=scores)
+        run = job.start_run(model, len(rows), cfg.rows_per_step)
         train(cfg, model, setup, run)
         return run.finish(model)
 

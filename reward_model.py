@@ -67,7 +67,7 @@ class TrainConfig(common.LanguageKeys):
     """The keys that `train` reads: this script's own, and those of the base class, in common.py."""
 
     lr: NonNegative = 1e-5  # the peak learning rate
-    lr_with_lora = 1e-4  # its default when lora_rank is above 0
+    lr_with_lora = 1e-4  # the command line's default for it, if lora_rank is above 0
     pairs_per_step: Count = 16  # the batch size, over all ranks
     center_weight: NonNegative = 0.0  # how hard to pull the sum of a pair's scores towards 0
 
@@ -119,10 +119,11 @@ def train(
             if step == run.best_step:
                 run.save_weights("best", model)
 
-    validate(0)
+    validate(0)  # the starting model, before a checkpoint replaces it
     done = run.restore(model, optimizer)  # 0, unless this run was stopped before
-    if is_due(done, cfg.eval_every, cfg.steps):
-        validate(done)  # it may have stopped between a step and its evaluation
+    if run.lacks_evaluation(cfg):  # it stopped between a step and its evaluation
+        validate(done)
+        run.save()
 
     for step in range(done + 1, cfg.steps + 1):
         lr = common.learning_rate(cfg, step)
@@ -152,7 +153,8 @@ def train(
         if is_due(step, cfg.eval_every, cfg.steps):
             validate(step)
         must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
-        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+        is_best = step == run.best_step  # a checkpoint must know which step best/ holds
+        if must_stop or is_best or is_due(step, cfg.save_every, cfg.steps):
             run.save()
         if must_stop:
             break
@@ -311,6 +313,7 @@ def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
     job = PairJob(cfg, device)
+    job.scores = [Score("loss")]
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
@@ -330,7 +333,7 @@ def main(cfg: Config) -> Record:
         check_writer(cfg, model, data.examples)
         pairs = weighted_examples(job.training_pairs(model, best_against_worst))
         held_out = examples_of(job.held_out_pairs(model, best_against_worst))
-        run = job.start_run(model, len(pairs), cfg.pairs_per_step, scores=[Score("loss")])
+        run = job.start_run(model, len(pairs), cfg.pairs_per_step)
         train(cfg, model, job.tokenizer, pairs, held_out, run)
         return run.finish(model)
 

@@ -69,7 +69,7 @@ class TrainConfig(common.LanguageKeys):
     """The keys that `train` reads: SFT's own, and those of the base class, in common.py."""
 
     lr: NonNegative = 2e-5  # the peak learning rate
-    lr_with_lora = 2e-4  # its default when lora_rank is above 0
+    lr_with_lora = 2e-4  # the command line's default for it, if lora_rank is above 0
     rows_per_step: Count = 16  # the batch size, over all ranks
 
 
@@ -105,7 +105,7 @@ def with_loss_mask(chat: Chat) -> tuple[list[int], list[int], list[bool]]:
     """(the prompt, the tokens that follow it, which of those are in the loss)"""
     mask = list(chat.by_assistant)  # to train on the user's turns too, make this all True
     mask[0] = False  # nothing comes before the first token to predict it from
-    # What comes before the first token of the loss is only read, which is far cheaper.
+    # The tokens before the first one in the loss need no logits, so they count as the prompt.
     start = mask.index(True)
     return chat.tokens[:start], chat.tokens[start:], mask[start:]
 
@@ -128,10 +128,11 @@ def train(
             if step == run.best_step:
                 run.save_weights("best", model)
 
-    validate(0)
+    validate(0)  # the starting model, before a checkpoint replaces it
     done = run.restore(model, optimizer)  # 0, unless this run was stopped before
-    if is_due(done, cfg.eval_every, cfg.steps):
-        validate(done)  # it may have stopped between a step and its evaluation
+    if run.lacks_evaluation(cfg):  # it stopped between a step and its evaluation
+        validate(done)
+        run.save()
 
     for step in range(done + 1, cfg.steps + 1):
         lr = common.learning_rate(cfg, step)
@@ -163,7 +164,8 @@ def train(
         if is_due(step, cfg.eval_every, cfg.steps):
             validate(step)
         must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
-        if must_stop or step == run.best_step or is_due(step, cfg.save_every, cfg.steps):
+        is_best = step == run.best_step  # a checkpoint must know which step best/ holds
+        if must_stop or is_best or is_due(step, cfg.save_every, cfg.steps):
             run.save()
         if must_stop:
             break
@@ -213,14 +215,15 @@ def score_chats(cfg: TrainConfig, model: LM, chats: list[Chat]) -> list[Record]:
     with sharding.gathered(model):  # this matters only if shard=true
         for places in batching.lone_micro_batches(cfg, model, [row[:2] for row in rows]):
             prompts, replies, masks = zip(*[rows[i] for i in places], strict=True)
-            hidden = model.read(prompts, replies).split(list(map(len, replies)))
+            flat = model.read(prompts, replies)  # the hidden state before each reply token
+            hidden = flat.split([len(reply) for reply in replies])  # (its tokens, width) for each
             for i, own, reply, mask in zip(places, hidden, replies, masks, strict=True):
                 records.append(chats[i].text | score_reply(model, own, reply, mask))
     return records
 
 
 def score_reply(model: LM, hidden: Tensor, reply: list[int], mask: list[bool]) -> Record:
-    """One reply's loss, and how often the model's first guess was the token that came."""
+    """One reply's cross-entropy, and how often the model's first guess was the token that came."""
     in_loss = torch.tensor(mask, device=model.device)
     targets = torch.tensor(reply, device=model.device)[in_loss]
     loss = 0.0
@@ -329,6 +332,7 @@ def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
     job = LanguageJob(cfg, device)
+    job.scores = [Score("loss", weight="tokens")]
     if cfg.mode == "export":
         return job.export(job.trained_model())
 
@@ -347,8 +351,7 @@ def main(cfg: Config) -> Record:
     chats = OnDemand(len(data.train), lambda i: as_chat(data.train[i]))
     with job.training():
         model = job.starting_model()
-        scores = [Score("loss", weight="tokens")]
-        run = job.start_run(model, len(chats), cfg.rows_per_step, scores=scores)
+        run = job.start_run(model, len(chats), cfg.rows_per_step)
         train(cfg, model, chats, held_out, run)
         return run.finish(model)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from plainloop.common import batches
 from plainloop.inputs import stored_runs
-from plainloop.inputs.cache import PROBLEM, Key, Table, cached
+from plainloop.inputs.cache import PLACE, PROBLEM, Key, Table, cached
 from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
@@ -89,7 +89,7 @@ class Data:
         self.same = reader.same or (question_key if keys.splits_by_prompt else prompt_key)
         self.seen = keys.seen  # with this run's own training problems, once they are known
         self.leaked = 0  # held-out prompts that are scored although they are trained on
-        self.train = Table.of([], self.same)
+        self.train = self.unjoined = Table.of([], self.same)
         self.held_out: list[Row] = []
         self.test: list[Row] = []
         self.examples: list[Row] = []  # the first usable row of each kind, for all of that kind
@@ -106,7 +106,9 @@ class Data:
     def read_splits(self, used: Collection[str], with_test: bool = False) -> None:
         """`used` names the splits that will be trained on or scored."""
         self.used = used
-        if "train" in used or with_test or not self.keys.names["eval"]:
+        # Only its training rows can tell what a stored run was trained on.
+        is_stored = self.keys.predates_row_rules and bool(files_named(self.keys.names["train"]))
+        if "train" in used or with_test or is_stored or not self.keys.names["eval"]:
             train, held_out = self.split()
         else:  # scoring eval_data takes no training rows
             train = self.train
@@ -114,7 +116,9 @@ class Data:
         if with_test and (held_out or self.keys.names["test"]):
             train, test = self.split_test(train, held_out)
             self.test = list(test.usable())
-        self.seen = np.union1d(self.keys.seen, problems_of(train))
+        # A chat's later turns count too, which the split has joined to its first.
+        own = self.unjoined[np.isin(self.unjoined.index[:, PLACE], train.index[:, PLACE])]
+        self.seen = np.union1d(self.keys.seen, np.union1d(problems_of(train), problems_of(own)))
         self.train = train.usable()
         self.held_out = list(held_out.usable())
         self.announce()
@@ -158,7 +162,7 @@ class Data:
     def split(self) -> tuple[Table, Table]:
         """(training rows, held-out rows)"""
         keys = self.keys
-        train = self.table("train")
+        train = self.unjoined = self.table("train")
         if keys.names["train"] and not keys.names["eval"]:
             if keys.joins_chats:
                 train = with_chats_joined(train)
@@ -183,7 +187,8 @@ class Data:
 
     def set_aside(self, rows: Table, most: int, purpose: str) -> tuple[Table, Table]:
         if not self.keys.splits_by_prompt:
-            return hold_out_by_place(rows, most, purpose)
+            rest, held = hold_out_by_place(rows, most, purpose)
+            return rest, self.not_trained_on("train", held, rest)
         return hold_out(rows, most, self.keys.seen, tenth=1 if purpose == "test" else 0)
 
     def not_trained_on(self, split: str, held: Table, train: Table) -> Table:
@@ -198,7 +203,7 @@ class Data:
         seen = len(problems_of(held[is_seen]))
         if seen == 0 or self.only_asks:
             return held
-        if self.keys.splits_by_prompt and held[~is_seen].usable():
+        if not self.keys.predates_row_rules and held[~is_seen].usable():
             self.counts[f"prompts of {name}"] = {"left out, since they are trained on": seen}
             warn(f"{seen} prompts of {name} are trained on, so they are left out of its scores")
             return held[~is_seen]

@@ -27,7 +27,6 @@ class Evaluation:
     metrics: Record
     samples: list[Record]
     score: Score | None  # the one that it is judged by. A stored run may not say
-    judge: Any  # what gave that score, if it is a reward
 
     def rows(self, has_given_replies: bool) -> list[str]:
         """What was scored, in an order that does not depend on the file's."""
@@ -57,9 +56,7 @@ def at_the_end(folder: Path) -> Evaluation | None:
     with told_as(f"cannot read {folder / 'samples.jsonl'}"):
         tested = logged_samples(folder, report["step"], "test")
         samples = tested or logged_samples(folder, report["step"], "eval")
-    keys = read_json(folder / "run.json")["keys"]
-    judge = [keys.get("rewards"), keys.get("task"), keys.get("teacher")]
-    return Evaluation(report["after"], samples, score_in(report), judge)
+    return Evaluation(report["after"], samples, score_in(report))
 
 
 def by_mode_eval(folder: Path) -> Evaluation | None:
@@ -68,7 +65,7 @@ def by_mode_eval(folder: Path) -> Evaluation | None:
         return None
     with told_as(f"cannot read {folder / 'eval_samples.jsonl'}"):
         samples = list(map(json.loads, (folder / "eval_samples.jsonl").read_bytes().splitlines()))
-    return Evaluation(entries, samples, score_in(entries), entries.get("rewards"))
+    return Evaluation(entries, samples, score_in(entries))
 
 
 def table(title: str, columns: dict[str, Record]) -> None:
@@ -93,11 +90,11 @@ def difference(first: Evaluation, other: Evaluation) -> str:
     score = first.score
     if score is None or other.score is None:
         return "no interval, since an earlier release scored one of them. Run mode=eval on both"
-    if score != other.score or first.judge != other.judge:
+    if score != other.score:
         return "they are not scored in the same way, so their figures cannot be compared"
-    is_sampled = (score.field or score.metric) in ("reward", "teacher_kl")
+    has_given_replies = not score.is_of_samples
     change = compare(score, first.samples, other.samples)
-    if change is None or first.rows(not is_sampled) != other.rows(not is_sampled):
+    if change is None or first.rows(has_given_replies) != other.rows(has_given_replies):
         return "their held-out rows differ. To compare them, give both the same eval_data"
 
     gap = change.after - change.before

@@ -29,8 +29,10 @@ from plainloop.plumbing.display import show_sample, show_table
 from plainloop.plumbing.folder import TRAINING_FILES
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.plugins import ROOT, load_task
+from plainloop.plumbing.report import scored_how
 from plainloop.plumbing.run import ManagedRun
 from plainloop.plumbing.settings import marked
+from plainloop.plumbing.verdict import Score
 
 SAMPLES_SHOWN = 8
 # If one of these files changes, or the script does, the cache of encoded rows is out of date.
@@ -42,6 +44,7 @@ class Job:
     """Every rank makes one and calls it alike. Only the first rank writes."""
 
     data: Data  # once `read` has been called
+    scores: Sequence[Score] = (Score("reward"),)  # the first that an evaluation has judges it
     logs: Sequence[str] = ()  # the files that training appends to, beside the usual two
     made_early: Sequence[str] = ()  # and those that it writes before its first step
 
@@ -170,7 +173,9 @@ class Job:
         epochs = cfg.steps * per_step / examples
         say(f"{examples:,} rows, {per_step} a step: {cfg.steps:,} steps, {epochs:.3g} epochs")
 
-        run = ManagedRun(cfg, self.write_weights, self.data.counts, self.data.leaked, **options)
+        run = ManagedRun(
+            cfg, self.write_weights, self.data.counts, self.data.leaked, self.scores, **options
+        )
         return self.on_exit.enter_context(run)
 
     # ----------------------------------------------------------------------------------------------
@@ -181,6 +186,7 @@ class Job:
         show_table({"now": metrics})
         weights, step = self.folder.weights_read()
         scored = {"weights": weights, "step": step, "data": self.rows_scored()}
+        scored |= scored_how(self.cfg, self.scores, metrics)
         self.write({"eval.json": metrics | scored, "eval_samples.jsonl": samples})
         return metrics
 

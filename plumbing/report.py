@@ -1,11 +1,15 @@
 """The end of a run, in words and for report.json: its verdict, and where its best weights are."""
 
+import dataclasses
+import hashlib
 import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from plainloop.common import Record, score_of, sign_of
+from plainloop.plumbing.identity import code_of, keys_of
+from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.verdict import Score, compare, outcome
 
 CHOSEN_ON_SCORED_ROWS = (
@@ -25,6 +29,19 @@ def logged_samples(folder: Path, step: int, split: str) -> list[Record]:
                 latest.append(line)
             is_inside = line.startswith(opening)
     return [json.loads(line) for line in latest]
+
+
+def scored_how(cfg: RunConfig, scores: Sequence[Score], metrics: Record) -> Record:
+    """The entry "score", by which `plainloop compare` knows whether two figures are comparable."""
+    score = next((score for score in scores if score.metric in metrics), None)
+    if score is None:
+        return {}
+    judge = ""  # a fingerprint of the rewards or the teacher that the score depends on
+    if score.is_of_samples:
+        keys = keys_of(cfg)
+        named = [keys["rewards"] or [keys["task"], keys["task_args"]], keys.get("teacher")]
+        judge = hashlib.sha256(json.dumps([named, code_of(cfg)]).encode()).hexdigest()[:16]
+    return {"score": dataclasses.asdict(score) | {"judge": judge}}
 
 
 def verdict(

@@ -11,6 +11,7 @@ from plainloop.models import disk
 from plainloop.models.disk import read_json
 from plainloop.models.messages import told_as
 from plainloop.plumbing.keys import RunConfig
+from plainloop.plumbing.results import in_its_run
 
 SEEN_FILE = "trained_prompts.npy"
 
@@ -20,8 +21,8 @@ def source_folder(cfg: RunConfig) -> Path | None:
     if cfg.run_folder.has_run():
         return cfg.folder
     for name in (vars(cfg).get("adapter"), vars(cfg).get("model")):
-        if name and Path(name).is_dir() and (Path(name).parent / "run.json").exists():
-            return Path(name).parent
+        if result := in_its_run(name or ""):
+            return result.parent
     return None
 
 

@@ -32,6 +32,12 @@ class Score:
     scale: float = 1.0
     # If the records do not say which prompt they are of: how many in a row belong together.
     group_size: int = 0
+    judge: str = ""  # in a run's files: a fingerprint of the rewards that gave it
+
+    @property
+    def is_of_samples(self) -> bool:
+        """Does it score what the model wrote, and not replies that came with the rows?"""
+        return (self.field or self.metric) in ("reward", "teacher_kl")
 
     @property
     def factors(self) -> np.ndarray:

@@ -86,17 +86,49 @@ def test_an_edited_copy_of_a_script_goes_on_with_a_run_that_it_is_given(tmp_path
     assert plainloop.run("mine.py", first, steps=5)["step"] == 5
 
 
-def test_a_changed_reward_scores_both_ends_of_a_finished_run_again(tmp_path):
+def reward_plus(tmp_path, offset):
     source = (
-        "import zlib\ndef f(texts): return [{} + zlib.crc32(t.encode()) % 9 / 9 for t in texts]"
+        f"import zlib\ndef f(texts): return [{offset} + zlib.crc32(t.encode()) % 9 for t in texts]"
     )
-    words = arguments("grpo", "run", reward_key(tmp_path, source.format(0)))
-    reports = []
-    for offset in (0, 50):
-        reward_key(tmp_path, source.format(offset))
-        reports.append(json.loads((call("grpo", *words).folder / "report.json").read_text()))
-    for stage in ("before", "after"):
-        assert reports[1][stage]["reward"] == pytest.approx(reports[0][stage]["reward"] + 50)
+    return reward_key(tmp_path, source)
+
+
+def report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def test_an_edited_reward_leaves_a_finished_run_alone_until_it_goes_on(tmp_path):
+    folder = call("grpo", *arguments("grpo", "run", reward_plus(tmp_path, 0))).folder
+    before = outcome(folder)
+    reward_plus(tmp_path, 50)
+    assert report(call("grpo", folder).folder)["before"] == before["before"]
+    assert not list(folder.glob("best-step-*"))
+
+    call("grpo", folder, "steps=9", "eval_every=5")  # step 4 is not due, but has no score now
+    assert report(folder)["before"]["reward"] == pytest.approx(before["before"]["reward"] + 50)
+    assert logged(folder, "step", "eval") == [0, 2, 4, 0, 4, 5, 9]
+
+
+def test_an_edit_that_breaks_the_reward_does_not_move_the_best_weights(tmp_path):
+    folder = call("grpo", *arguments("grpo", "run", reward_plus(tmp_path, 0))).folder
+    reward_plus(tmp_path, "1 / 0")
+    assert "ZeroDivisionError" in refusal(call, "grpo", folder, "steps=6")
+    assert (folder / "best").is_dir() and not list(folder.glob("best-step-*"))
+
+
+def test_an_evaluation_that_is_made_up_for_is_saved(monkeypatch):
+    evaluate, calls = sft.evaluate, []
+
+    def failing_at_the_last(*args):
+        calls.append(1)
+        if len(calls) == 2:
+            raise UserError("stopped")
+        return evaluate(*args)
+
+    monkeypatch.setattr(sft, "evaluate", failing_at_the_last)
+    assert refusal(train, "steps=3", "eval_every=5") == "stopped"
+    folder = train("steps=3", "eval_every=5")
+    assert logged(call("sft", folder, "steps=5").folder, "step", "eval") == [0, 3, 5]
 
 
 @pytest.mark.parametrize(("is_stored", "baselines"), [(False, 1), (True, 2)])

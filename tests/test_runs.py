@@ -62,7 +62,7 @@ def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
         call(script, folder / "config.yaml", f"mode={mode}")
     after = json.loads((folder / "report.json").read_text())["after"]
     scored = json.loads((folder / "eval.json").read_text())
-    del scored["weights"], scored["step"], scored["data"]
+    del scored["weights"], scored["step"], scored["data"], scored["score"]
     assert scored == pytest.approx(after, abs=1e-5)
     assert (
         list(folder.glob("export/*.safetensors"))
@@ -99,7 +99,7 @@ def test_mode_eval_scores_the_rows_that_were_asked_for_and_no_trained_ones(
     scored, after = (
         json.loads((tmp_path / "run" / name).read_text()) for name in ("eval.json", "report.json")
     )
-    del scored["weights"], scored["step"], scored["data"]
+    del scored["weights"], scored["step"], scored["data"], scored["score"]
     assert scored != after["after"] and (script != "reinforce" or "accuracy/kind_new" in scored)
 
 

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import SCRIPTS, arguments, call, chats_of, logged, run, write_rows
+from helpers import SCRIPTS, arguments, call, chats_of, lines, logged, run, write_rows
 from test_released import ROOT, copy_of
 
 import kto
@@ -157,3 +157,15 @@ def test_a_run_chained_from_a_stored_one_holds_out_what_that_did(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     later = split(tmp_path, rows, f"model={folder}/final")
     assert prompts(later.held_out) == prompts(stored.held_out)
+
+
+def test_a_chats_later_turns_count_as_trained_on(tmp_path):
+    def saved_after_each_reply(n):
+        turns = [{"role": role, "content": f"{role} {n}"} for role in ["user", "assistant"] * 2]
+        return [{"messages": turns[:2]}, {"messages": turns}]
+
+    data = write_rows(tmp_path / "rows.jsonl", sum(map(saved_after_each_reply, range(20)), []))
+    folder = run("sft", tmp_path / "run", f"data={data}", "steps=1").folder
+    later = write_rows(tmp_path / "later.jsonl", [saved_after_each_reply(n)[1] for n in range(20)])
+    call("sft", folder, "mode=eval", f"eval_data={later}")
+    assert len(lines(folder / "eval_samples.jsonl")) <= 2
