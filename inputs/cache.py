@@ -8,6 +8,7 @@ An entry of the cache is a folder, named by a hash of all that decided its conte
                   columns and the same fate
 
 The index alone is enough to hold rows out, to count what was dropped, and to find an example.
+cache_folders.py keeps the cache within its size.
 """
 
 import contextlib
@@ -17,8 +18,6 @@ import json
 import mmap
 import os
 import shutil
-import tempfile
-import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +26,7 @@ from typing import Any
 import numpy as np
 
 from plainloop.common import gather, shard
+from plainloop.inputs import cache_folders
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.row import Row
 from plainloop.models import disk
@@ -37,7 +37,6 @@ Key = Callable[[Row], str]  # rows with one key are one problem
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
 NO_PROBLEM = -1  # for a row in which no prompt could be found
 CHUNK = 64  # rows that each rank encodes before they are gathered
-A_DAY = 24 * 3600
 
 
 def hashed(text: str) -> int:
@@ -118,22 +117,41 @@ def cached(
 ) -> Table:
     """Every rank must call this. They share the work, and one on each machine writes."""
     name = hashlib.sha256(json.dumps(recipe, default=str).encode()).hexdigest()[:32]
-    folder = disk.cache_folder() / "rows" / name
-    if not all(gather([folder.exists()])):
+    folder = cache_folders.root() / name
+    table = opened(folder)
+    if not all(gather([table is not None])):
         lines = encoded_together(iter(rows), prepare, same)
         if os.environ.get("LOCAL_RANK", "0") == "0":
             write(folder, lines)
         for _ in lines:  # the other ranks only do their share
             pass
         gather([])
+        table = opened(folder)
+    if table is None:
+        raise UserError(f"cannot read the encoded rows in {folder}. Remove it, and start again")
 
-    with (folder / "rows.jsonl").open("rb") as file:
-        text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError):
+        os.utime(folder)  # it is now the most recently used
+    cache_folders.tidy()
+    return table
+
+
+def opened(folder: Path) -> Table | None:
+    """None if the entry is not there, or was cut short."""
+    try:
+        with cache_folders.in_use(folder, "rb") as file:
+            text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        index = np.load(folder / "index.npy", mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return None
+    last_row_ends = text.find(b"\n", int(index[-1, PLACE]))
+    if last_row_ends != len(text) - 1:
+        return None
 
     def read(start: int) -> Row:
         return Row.from_line(text[start : text.find(b"\n", start)])
 
-    return Table(read, np.load(folder / "index.npy", mmap_mode="r"))
+    return Table(read, index)
 
 
 def encoded_together(
@@ -158,26 +176,20 @@ def encoded_together(
 def write(folder: Path, lines: Iterator[Any]) -> None:
     """The entry is made under another name and then renamed, so it is whole or is not there."""
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        for left in folder.parent.glob("unfinished-*"):  # by a process that was killed
-            with contextlib.suppress(OSError):
-                if time.time() - (left / "rows.jsonl").stat().st_mtime > A_DAY:
-                    shutil.rmtree(left)
-
-        # Only its owner can read such a folder, and the rows may be private.
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as name:
-            scratch = Path(name)
+        with cache_folders.scratch() as scratch:
             index = array("q")
-            with (scratch / "rows.jsonl").open("wb") as file:
+            with (scratch / cache_folders.ROWS).open("wb") as file:
                 for line, *its_hashes in lines:
                     index.extend([file.tell(), *its_hashes])
                     file.write(line.encode())
             np.save(scratch / "index.npy", np.asarray(index).reshape(-1, len(COLUMNS)))
             for path in scratch.iterdir():
                 disk.flush(path)
+            if folder.exists() and opened(folder) is None:
+                shutil.rmtree(folder)
             scratch.rename(folder)
     except OSError as error:
-        if not folder.exists():  # otherwise another run has just written the very same
+        if opened(folder) is None:  # otherwise another run has just written the very same
             raise UserError(
                 f"could not write the encoded rows to {folder.parent}: {error}. "
                 "Make room there, or set PLAINLOOP_CACHE to another folder"
