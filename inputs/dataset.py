@@ -81,6 +81,7 @@ class Data:
         self.used: Collection[str] = ()  # the splits whose losses matter
         self.counted: dict[str, Table] = {}  # all the rows of those
         self.differences: list[str] = []  # see stored_runs.py
+        self.fingerprints: dict[str, str] = {}  # of each split's file, before it was read
 
     @property
     def only_asks(self) -> bool:
@@ -180,7 +181,8 @@ class Data:
             return self.finish(lay_out(row), as_it_is if self.only_asks else reader.encode)
 
         if name:
-            rows = source.rows(if_none=f"{key}: {name} has no rows")
+            self.fingerprints[split] = fingerprint(name)
+            rows = self.unchanged(source.rows(if_none=f"{key}: {name} has no rows"))
             table = cached(self.recipe(split), rows, prepare, reader.same)
             say(f"{key}: {table[0].layout}")
         else:
@@ -193,11 +195,27 @@ class Data:
             self.count(noun, table, self.keys.max_dropped)
         return table
 
+    def unchanged(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows. If their file has changed by the last, they never reach the cache."""
+        yield from rows
+        self.refuse_changed_files()
+
+    def refuse_changed_files(self) -> None:
+        """A run must not train on one file's rows under another's fingerprint."""
+        for split, before in self.fingerprints.items():
+            name = self.keys.names[split]
+            if fingerprint(name) != before:
+                raise UserError(
+                    f"{KEYS[split]}: {name} changed while it was being read. "
+                    "Start again once it is complete"
+                )
+
     def recipe(self, split: str) -> list[Any]:
         """All that decides a file's encoded rows. If any of it changes, they are encoded again."""
         keys = self.keys
         name = keys.names[split]
-        source = [split, name, files_named(name), fingerprint(name), keys.revisions.get(name)]
+        revision = keys.revisions.get(name)
+        source = [split, name, files_named(name), self.fingerprints[split], revision]
         options = [self.reader.lines_as, self.only_asks, keys.predates_row_rules]
         return [source, keys.cache_key, self.reader.made_with, options]
 

@@ -1,4 +1,4 @@
-"""From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, and Parquet.
+"""From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, Parquet, Arrow.
 
 A dataset that is named as hub:NAME comes through the `datasets` package. Rows are handed on one
 by one. Text is read a bounded piece at a time, so a file past the limits is refused at once.
@@ -13,25 +13,30 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from plainloop.inputs.locations import files_named, hub_parts
-from plainloop.inputs.row import Dropped, Row, column_name
+from plainloop.inputs import cache_folders
+from plainloop.inputs.locations import files_named, hub_parts, saved_shards
+from plainloop.inputs.row import MAX_DEPTH, TOO_DEEP, Dropped, Row, column_name
 from plainloop.inputs.table_header import Header, find_header, is_spaced
+from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError, first_line, require, say, told_as, warn
 
 MAX_ROW = 4_000_000  # characters: about a million tokens
-MAX_DEPTH = 32
 # Text shrinks to about a quarter. Far beyond that, a small file could fill the disk with rows.
 MAX_UNPACKING = 200
 SMALL = 32 << 20  # bytes, below which that is not asked
 TOO_LONG = f"the row, as it is written, is longer than the limit of {MAX_ROW:,} characters"
-TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 ARROW_BATCH = 256  # rows
 SPLIT_NAMES = "train training test testing validation valid val dev eval evaluation holdout".split()
 CHAT_FIELDS = {"role", "from", "function", "parameters", "arguments"}
+ARROW_STARTS = (b"\xff\xff\xff\xff", b"ARROW1\0\0")  # a stream, and a file
+
+Subset = tuple[str | None, str]  # of a dataset on the hub: its config and its split
 
 
 def read_rows(
@@ -43,6 +48,7 @@ def read_rows(
     is_stored: bool = False,  # see stored_runs.py
 ) -> Iterator[Row]:
     """The rows of a file, of a folder of shards, or of the files that a pattern matches."""
+    refuse_several_splits(Path(name), key)
     paths = files_named(name)
     if not paths:
         raise UserError(f"{key}: no file is named by {name}")
@@ -60,27 +66,64 @@ def read_rows(
         yield from reader.rows(reader.values())
 
 
+def refuse_several_splits(folder: Path, key: str) -> None:
+    """save_to_disk writes a DatasetDict as a folder for each split."""
+    if splits := read_json(folder / "dataset_dict.json", optional=True).get("splits"):
+        others = [split for split in splits if split != "train"] or splits
+        offered = "train" if key == "data" and "train" in splits else others[0]
+        raise UserError(
+            f"{key}: {folder} holds the splits {', '.join(splits)}. "
+            f"Name one, as in {key}={folder / offered}"
+        )
+
+
 def read_hub_rows(
     name: str, key: str, revision: str, ignored: Collection[str], is_stored: bool = False
 ) -> Iterator[Row]:
     """hub:NAME[:CONFIG][:SPLIT], where NAME is a dataset on the hub, or a folder that is one."""
     datasets = require("datasets", "datasets", f"{key}={name}")
     source, *parts = hub_parts(name)
+    if saved_shards(Path(source)):
+        raise UserError(f"{key}: that folder was written by save_to_disk. Set {key}={source}")
     options = {"revision": revision} if revision else {}
-    with told_as(f"{key}: {name} did not load"):
-        has_config = parts and parts[0] in datasets.get_dataset_config_names(source, **options)
-        config = parts.pop(0) if has_config or len(parts) > 1 else None
-        split = ":".join(parts) or ("train" if key == "data" else "test")
-        found = datasets.load_dataset(source, config, split=split, **options)
-        # `datasets` guesses the types of a CSV's columns, and so reads 02100 as 2100.
-        is_table = found.info.builder_name == "csv" and not is_stored
-        if is_table:
-            texts = datasets.Features(dict.fromkeys(found.column_names, datasets.Value("string")))
-            as_text = {"features": texts, "keep_default_na": False}
-            found = datasets.load_dataset(source, config, split=split, **options, **as_text)
-    reader = Reader(Path(name), ignored)
-    reader.is_table = is_table
-    yield from reader.rows(reader.numbered(dataset_rows(found)))
+    with ExitStack() as stack:
+        with told_as(f"{key}: {name} did not load"):
+            if files_named(name):  # the cache of `datasets` goes by file times, not by contents
+                options["cache_dir"] = str(stack.enter_context(cache_folders.scratch()))
+            load = partial(datasets.load_dataset, source, **options)
+            configs = datasets.get_dataset_config_names(source, **options) if parts else []
+            meanings = configs_and_splits(parts, configs, "train" if key == "data" else "test")
+            config, split, found = first_that_loads(load, meanings)
+            # `datasets` guesses the types of a CSV's columns, and so reads 02100 as 2100.
+            is_table = found.info.builder_name == "csv" and not is_stored
+            if is_table:
+                texts = dict.fromkeys(found.column_names, datasets.Value("string"))
+                as_text = {"features": datasets.Features(texts), "keep_default_na": False}
+                found = load(config, split=split, **as_text)
+        reader = Reader(Path(name), ignored)
+        reader.is_table = is_table
+        yield from reader.rows(reader.numbered(dataset_rows(found)))
+
+
+def configs_and_splits(parts: list[str], configs: list[str], usual_split: str) -> list[Subset]:
+    """What the parts after a dataset's name may mean, the likeliest first."""
+    if not parts:
+        return [(None, usual_split)]
+    as_config = (parts[0], ":".join(parts[1:]) or usual_split)
+    if parts[0] in configs or len(parts) > 1:
+        return [as_config]
+    return [(None, parts[0]), as_config]  # offline, a dataset's configs cannot be listed
+
+
+def first_that_loads(load: Callable[..., Any], subsets: list[Subset]) -> tuple[Any, str, Any]:
+    """(config, split, dataset)"""
+    errors = []
+    for config, split in subsets:
+        try:
+            return config, split, load(config, split=split)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
@@ -231,6 +274,9 @@ class Reader:
             if start.startswith(b"PAR1") or self.path.suffix.lower() == ".parquet":
                 yield from self.numbered(self.parquet_rows())
                 return
+            if start.startswith(ARROW_STARTS):
+                yield from self.numbered(self.ipc_rows(file))
+                return
             raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
             # A bad byte is kept as a surrogate for now, so that only its own row is dropped.
             encoding = json.detect_encoding(raw.peek(4)[:4])
@@ -246,6 +292,14 @@ class Reader:
     def parquet_rows(self) -> Iterator[Any]:
         parquet = require("pyarrow.parquet", "parquet", str(self.path))
         yield from arrow_rows(parquet.ParquetFile(self.path).iter_batches(ARROW_BATCH))
+
+    def ipc_rows(self, file: io.BufferedReader) -> Iterator[Any]:
+        ipc = require("pyarrow.ipc", "parquet", str(self.path))
+        if file.peek().startswith(b"ARROW1"):
+            table = ipc.open_file(file)
+            yield from arrow_rows(map(table.get_batch, range(table.num_record_batches)))
+        else:
+            yield from arrow_rows(ipc.open_stream(file))
 
     def numbered(self, rows: Iterator[Any]) -> Iterator[Any]:
         """For a source that has no lines."""

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from plainloop.models.disk import digest
+from plainloop.models.disk import digest, read_json
 from plainloop.models.messages import UserError, require
 
 # What lies beside the data in a folder of shards.
@@ -29,30 +29,47 @@ def newest_commit(source: str) -> str:
     return ""
 
 
-def files_named(name: str | Path) -> list[Path]:
+def files_named(name: str | Path, with_hidden: bool = False) -> list[Path]:
     """One file, the files under a folder, or the matches of a pattern such as data/train-*."""
     if str(name).startswith("hub:"):  # it may name a folder that is laid out as a dataset
         source, *_ = hub_parts(str(name))
-        return sorted(filter(Path.is_file, Path(source).glob("**/[!.]*")))
+        if with_hidden:  # a stored run counted what lies in folders such as .git
+            return sorted(filter(Path.is_file, Path(source).glob("**/[!.]*")))
+        return sorted(filter(Path.is_file, visible_in(Path(source))))
     path = Path(name)
     if path.is_file():  # first, since a real name may have brackets or a star
         return [path]
     if name and path.is_dir():
-        # glob leaves hidden files out.
-        found = [path / match for match in glob.glob("**", root_dir=path, recursive=True)]
-        found = [file for file in found if not NOT_DATA.fullmatch(file.name)]
+        found = [file for file in visible_in(path) if not NOT_DATA.fullmatch(file.name)]
+        found = saved_shards(path) or found
     else:
         found = [Path(match) for match in glob.glob(str(name), recursive=True)]
     return sorted(file for file in found if file.is_file())
 
 
-def fingerprint(name: str | Path) -> str:
+def visible_in(folder: Path) -> list[Path]:
+    """glob leaves out hidden files, and all that is in hidden folders."""
+    return [folder / match for match in glob.glob("**", root_dir=folder, recursive=True)]
+
+
+def saved_shards(folder: Path) -> list[Path]:
+    """If `datasets` wrote the folder with save_to_disk, the files that hold its rows."""
+    if not (folder / "dataset_info.json").exists():
+        return []
+    listed = read_json(folder / "state.json", optional=True).get("_data_files", [])
+    shards = [folder / entry["filename"] for entry in listed]
+    if missing := [shard for shard in shards if not shard.is_file()]:
+        raise UserError(f"{missing[0]} is missing, though {folder / 'state.json'} lists it")
+    return shards
+
+
+def fingerprint(name: str | Path, with_hidden: bool = False) -> str:
     """A short name for the contents of a file, or of the files of a folder or a pattern."""
     if not name:
         return ""
     if str(name).startswith("hub:"):
         source, *rest = hub_parts(str(name))
-        if files := files_named(name):
+        if files := files_named(name, with_hidden):
             source = digest(files).hex()[:16]
         return ":".join([source, *rest])
     return digest(files_named(name)).hex()[:16]

@@ -22,6 +22,9 @@ from plainloop.plumbing.settings import as_float
 
 EMPTY: tuple[Any, ...] = (None, "", [])
 AS_JSON = json.JSONEncoder(default=str, separators=(",", ":"), check_circular=False)
+MAX_DEPTH = 32
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+QUOTED = re.compile(r""" "(?:[^"\\]+|\\.)*"? | '(?:[^'\\]+|\\.)*'? """, re.VERBOSE | re.DOTALL)
 
 
 @functools.lru_cache(maxsize=1024)  # every row has the same few
@@ -125,6 +128,8 @@ class Row(dict[str, Any]):
         if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
             return value
         parsed = parse_literal(value)
+        if parsed is None and is_too_deep(value):
+            raise self.error(f"{name}: {TOO_DEEP}")
         if parsed is None:
             raise self.unusable(f"{name} looks like a mapping or a list, but is not valid JSON")
         if lacks_commas(value):
@@ -153,13 +158,24 @@ class Row(dict[str, Any]):
 
 
 def parse_literal(value: Any) -> Any:
-    """Read JSON, or Python's spelling as pandas writes it. None if a text is neither."""
+    """Read JSON, or Python's spelling as pandas writes it. None if it is neither, or too deep."""
     if not isinstance(value, str):
         return value
+    if is_too_deep(value):
+        return None
     for parse in (json.loads, ast.literal_eval):  # literal_eval reads constants and runs nothing
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return parse(value.strip())
     return None
+
+
+def is_too_deep(text: str) -> bool:
+    """Counted in the text, since a parser gives up on the deepest without saying why."""
+    if sum(map(text.count, "[{(")) < MAX_DEPTH:  # the usual case
+        return False
+    brackets = re.findall(r"[][{}()]", QUOTED.sub("", text))
+    depths = itertools.accumulate(1 if bracket in "[{(" else -1 for bracket in brackets)
+    return max(depths, default=0) >= MAX_DEPTH
 
 
 def lacks_commas(text: str) -> bool:

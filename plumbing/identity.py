@@ -62,7 +62,8 @@ def contents_of(cfg: "RunConfig", name: str) -> str:
     # Stored runs of any script may have counted only these.
     if captions and (reads_captions or not cfg.run_folder.has_job_defaults()):
         return digest(captions).hex()[:16]
-    return fingerprint(name)
+    is_stored = name.startswith("hub:") and not cfg.run_folder.has_row_rules()
+    return fingerprint(name, with_hidden=is_stored)
 
 
 def numbered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

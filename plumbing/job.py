@@ -128,6 +128,7 @@ class Job:
                 self.lock_folder()
             gather([])  # nobody reads the folder until it is ours
             self.folder.refuse_another_run()  # one may have begun while we were reading the rows
+            self.data.refuse_changed_files()
             if rank() == 0:
                 self.folder.claim(self.made_early)
             gather([])
