@@ -20,6 +20,7 @@ import os
 import shutil
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ import numpy as np
 from plainloop.common import gather, shard
 from plainloop.inputs import cache_folders
 from plainloop.inputs.chat_messages import as_messages
-from plainloop.inputs.row import Row
+from plainloop.inputs.row import Dropped, Row
 from plainloop.models import disk
 from plainloop.models.messages import UserError, progress
 from plainloop.models.ranks import world_size
 
 Key = Callable[[Row], str]  # rows with one key are one problem
+Check = Callable[[Row], Any]  # raises Dropped for a row that fails it
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
 NO_PROBLEM = -1  # for a row in which no prompt could be found
 CHUNK = 64  # rows that each rank encodes before they are gathered
@@ -60,6 +62,15 @@ def hashes(row: Row, same: Key) -> list[int]:
     if "prompt" not in row:
         return [NO_PROBLEM, NO_PROBLEM, kind]
     return [hashed(same(row)), hashed(json.dumps(earlier_prompt(row))), kind]
+
+
+def objection(check: Check, row: Row) -> str:
+    """Why the row fails the check, or "". A row that fails is marked as dropped."""
+    try:
+        check(row)
+    except Dropped as why:
+        row.drop(why)
+    return row.dropped
 
 
 class Table(Sequence[Row]):
@@ -100,6 +111,15 @@ class Table(Sequence[Row]):
             return row
 
         return Table(read, self.index)
+
+    def checked(self, check: Check) -> "Table":
+        """The same for a cause that lies in a row's values, so that every row must be read."""
+        table = self.dropping(partial(objection, check))
+        table.index = np.array(self.index)
+        for number, row in enumerate(table):
+            if row.dropped:
+                table.index[number, KIND] = hashed(row.dropped)
+        return table
 
     def usable(self) -> "Table":
         """Without the rows that were dropped."""

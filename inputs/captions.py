@@ -1,9 +1,9 @@
 """The prompts of the flow scripts: captions, or phrases with the times at which they sound."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from plainloop.inputs.column_layouts import Columns, Form, Layout
+from plainloop.inputs.dataset import Data
 from plainloop.inputs.row import Row
 from plainloop.models.messages import warn
 
@@ -50,18 +50,21 @@ def caption_layout(columns: Columns) -> Layout:
     return Layout("prompt", {"prompt": [column]}, convert)
 
 
-def check_words(model: Any, rows: Iterable[Row]) -> None:
-    """A tiny model says which prompts it cannot follow."""
+def check_words(model: Any, data: Data) -> None:
+    """A tiny model says which prompts it cannot follow. Those rows are dropped."""
     if not hasattr(model, "unknown_words"):
         return
     unknown: dict[str, str] = {}  # with the first place of each such word
-    for row in rows:
+
+    def check(row: Row) -> None:
         try:
             words = model.unknown_words(row["prompt"])
         except ValueError as error:
-            raise row.error(str(error)) from None
+            raise row.unusable("the model cannot follow the prompt", str(error)) from None
         for word in words:
             unknown.setdefault(word, row.where)
+
+    data.drop_failing(check)
     if words := list(unknown):
         warn(
             f"the model ignores words it does not know ({len(words)}): "

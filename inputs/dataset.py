@@ -14,7 +14,7 @@ from typing import Any
 
 from plainloop.common import batches
 from plainloop.inputs import stored_runs
-from plainloop.inputs.cache import Key, Table, cached
+from plainloop.inputs.cache import Check, Key, Table, cached, objection
 from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
@@ -282,6 +282,22 @@ class Data:
         for rows in (self.held_out, self.test, self.examples):
             rows[:] = [row for row in rows if not why(row)]
         self.announce()
+
+    def drop_failing(self, check: Check) -> None:
+        """The same for a cause that lies in a row's values. Every row is read."""
+        if self.only_asks:
+            self.held_out[:] = [row for row in self.held_out if not objection(check, row)]
+            self.count("rows to answer", Table.of(self.asked, self.reader.same), most=1)
+            return
+        before = len(self.train) + len(self.held_out)
+        for noun, table in self.counted.items():
+            self.counted[noun] = table.checked(check)
+            self.count(noun, self.counted[noun], self.keys.max_dropped)
+        self.train = self.train.checked(check).usable()
+        for rows in (self.held_out, self.test):
+            rows[:] = [row for row in rows if not objection(check, row)]
+        if len(self.train) + len(self.held_out) < before:
+            self.announce()
 
     def check_columns(self, also_read: Collection[str] = ()) -> None:
         """Name the columns that nothing reads. A row whose reply depends on one is dropped."""

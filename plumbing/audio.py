@@ -107,8 +107,8 @@ class AudioJob(Job):
             )
 
     def checked(self, model: Any) -> Any:
-        """The model, once it has said which of the prompts it cannot follow."""
-        check_words(model, itertools.chain(self.data.train, self.data.held_out))
+        """The model, once the prompts that it cannot follow are dropped from `data`."""
+        check_words(model, self.data)
         return model
 
     def clips_to_play(self) -> Round:
