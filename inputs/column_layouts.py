@@ -70,6 +70,11 @@ class Columns:
         """The same, but failing that, the first that the file has and leaves empty."""
         return self.first(*names) or next((name for name in names if name in self.named), "")
 
+    def start_of(self, path: str) -> str:
+        """The column in which "column.field" lies, or "". A dot may also be part of a name."""
+        names = [column_name(path), column_name(path).split(".")[0]]
+        return next((name for name in names if name in self.all_names), "")
+
     def is_spoken_for(self, name: str) -> bool:
         """Has a key, or the task that made the rows, already said what this column is for?"""
         if name == "answer" and (self.keys.answer_column or self.keys.index_column):
@@ -151,13 +156,18 @@ def described(layout: Layout, columns: Columns) -> str:
 
 def check_named_columns(columns: Columns) -> None:
     """A key that names a column which no row has is a mistake in the key."""
-    names = columns.all_names
     for made, paths in columns.keys.paths().items():
-        for path in map(column_name, paths):
-            column = path.split(".")[0]
-            if path not in names and column not in names:
-                problem = f"{KEY_OF[made]} names the column {column}{nearest(column, names)}"
-                raise columns.error(problem, "Name one of those")
+        for path in paths:
+            named_column(columns, path, KEY_OF[made])
+
+
+def named_column(columns: Columns, path: str, key: str) -> str:
+    """The column that a key's path starts at. The file must have it."""
+    if column := columns.start_of(path):
+        return column
+    column = column_name(path).split(".")[0]
+    problem = f"{key} names the column {column}{nearest(column, columns.all_names)}"
+    raise columns.error(problem, "Name one of those")
 
 
 def in_form(rows: Sequence[Row], layouts: Layouts) -> list[Row]:

@@ -30,6 +30,7 @@ class ColumnKeys:
     prompt_template: str = ""
     completion_template: str = ""
     answer_column: str = ""
+    score_column: str = ""  # pair_layouts.py reads it
 
     # These two are no config keys.
     needs_reply: bool = True  # False for rows that are only to be answered
@@ -61,6 +62,7 @@ KEY_OF = {
     "completion": "completion_template",
     "answer": "answer_column",
 }
+COLUMN_KEYS = [*KEY_OF.values(), "score_column"]
 
 
 def apply_keys(keys: ColumnKeys, row: Row) -> None:

@@ -23,6 +23,7 @@ from plainloop.inputs.column_layouts import (
     Form,
     Layout,
     ends_with_reply,
+    named_column,
     not_blank,
     prompt_layout,
     prompt_sources,
@@ -31,14 +32,16 @@ from plainloop.inputs.column_layouts import (
     verdict_in,
     with_system,
 )
+from plainloop.inputs.column_templates import look_up
 from plainloop.inputs.conversations import shared_length
-from plainloop.inputs.row import Row
+from plainloop.inputs.row import Row, column_name
 from plainloop.models.tokenizer import Messages
 
 TRL = ("chosen", "rejected")
 OPENAI = ("preferred_output", "non_preferred_output")
 SWIFT = ("rejected_response", "rejected_messages")
 SCORE_COLUMNS = ("scores", "rewards", "score", "reward")
+LISTS_OF_REPLIES = ("responses", "completions")
 # hh-rlhf's rows are two whole transcripts: "\n\nHuman: ...\n\nAssistant: ...".
 HUMAN = "\n\nHuman:"
 ASSISTANT = "\n\nAssistant:"
@@ -48,6 +51,8 @@ Sides = tuple[Any, Any]  # chosen and rejected, each as text or messages
 
 def preference_layout(columns: Columns) -> Layout:
     """For lm_dpo.py and reward_model.py."""
+    if is_rated(columns):
+        return rated_layout(columns)
     if has_pairs(columns):
         return pair_layout(columns)
     lists_outputs = columns.first("output") and columns.mostly(has_output_list)
@@ -58,7 +63,7 @@ def preference_layout(columns: Columns) -> Layout:
             "If it lists right answers, set answer_column=output",
         )
     scores = columns.first(*SCORE_COLUMNS)
-    replies = columns.first("responses", "completions", "response")
+    replies = columns.first(*LISTS_OF_REPLIES, "response")
     if scores and not replies:
         replies = columns.first_named("response", "completion")
     return responses_layout(columns, replies, scores) if replies else prompt_layout(columns)
@@ -66,6 +71,8 @@ def preference_layout(columns: Columns) -> Layout:
 
 def kto_layout(columns: Columns) -> Layout:
     """kto.py reads all those, and single replies with a label."""
+    if is_rated(columns):
+        return rated_layout(columns)
     if has_pairs(columns):
         return pair_layout(columns)
     label = columns.first(*VERDICT_COLUMNS)
@@ -79,6 +86,14 @@ def kto_layout(columns: Columns) -> Layout:
 
 def has_pairs(columns: Columns) -> bool:
     return bool(columns.first(*TRL, *OPENAI, *SWIFT))
+
+
+def is_rated(columns: Columns) -> bool:
+    """Does score_column apply? A run that sets it can still be evaluated on a file of pairs."""
+    path = columns.keys.score_column
+    if not path or not columns.keys.needs_reply:
+        return False
+    return bool(columns.start_of(path)) or not has_pairs(columns)
 
 
 def has_output_list(row: Row) -> bool:
@@ -208,15 +223,38 @@ def implicit_prompt(chosen: str, rejected: str) -> str:
 # Replies with scores, or with a label
 
 
+def rated_layout(columns: Columns) -> Layout:
+    """Replies with their scores in the column that score_column names."""
+    path = columns.keys.score_column
+    column = named_column(columns, path, "score_column")
+    replies = columns.first(*LISTS_OF_REPLIES, *JUDGED_COLUMNS, "answer", *DIALOGUE_COLUMNS)
+    if not replies:
+        problem = "score_column rates replies, but there is no response, completion or output"
+        raise columns.error(problem, "answer_column can name the column that has them")
+    layout = responses_layout(columns, replies, column_name(path))
+
+    def convert(row: Row) -> Form:
+        row[column_name(path)] = look_up(row, path, "score_column")
+        return layout.convert(row)
+
+    return replace(layout, convert=convert, also_reads=[column])
+
+
 def responses_layout(columns: Columns, replies: str, scores: str) -> Layout:
     """Two lists, or one reply with its score. With no column of scores, `rewards` gives them."""
     prompts = prompt_layout(columns)
-    read = listed_responses if replies in ("responses", "completions") else one_response
+    read = listed_responses if replies in LISTS_OF_REPLIES else one_response
+
+    def convert(row: Row) -> Form:
+        if replies in DIALOGUE_COLUMNS:  # reading the prompt takes the reply off the end
+            return prompts.convert(row) | one_response(row, "completion", scores)
+        return read(row, replies, scores) | prompts.convert(row)
+
     return replace(
         prompts,
         form="responses",
         sources=prompts.sources | {"responses": [replies], "scores": [scores]},
-        convert=lambda row: read(row, replies, scores) | prompts.convert(row),
+        convert=convert,
     )
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from plainloop.common import Record, gather
-from plainloop.inputs.column_templates import KEY_OF, ColumnKeys
+from plainloop.inputs.column_templates import COLUMN_KEYS, ColumnKeys
 from plainloop.inputs.dataset import Data, DataKeys, Reader
 from plainloop.inputs.locations import fingerprint
 from plainloop.inputs.rewards import Rewards
@@ -94,7 +94,7 @@ class Job:
         shaping = {key: keys[key] for key in sorted(marked(cfg, "shaping"))}
         return DataKeys(
             names,
-            ColumnKeys(**{key: keys[key] for key in KEY_OF.values() if key in keys}),
+            ColumnKeys(**{key: keys[key] for key in COLUMN_KEYS if key in keys}),
             cfg.ignore_columns,
             cfg.eval_size,
             holds_out=cfg.eval_every > 0,

@@ -5,6 +5,7 @@ run folder keeps them, in a form that `data=` can read too.
 """
 
 import functools
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ from plainloop.inputs.preferences import (
     own_replies,
     pair_up,
 )
+from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
 from plainloop.inputs.splits import prompt_key
 from plainloop.models import disk
@@ -36,6 +38,10 @@ from plainloop.plumbing.language import LanguageJob, LMConfig
 
 PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
 A_FEW = 4  # replies to look at, in mode=sample
+NO_PAIR = (
+    "its prompt gave no pair, since it has only one reply, or its scores are tied or all on one "
+    "side of quality_gate"
+)
 
 
 @dataclass
@@ -46,6 +52,8 @@ class PairConfig(PoolKeys, TuningKeys, LMConfig):
     epochs: Training[NonNegative] = 1.0
     # tokens of prompt plus reply; a longer reply is cut. null: the model's context
     max_length: Shaping[Count | None] = None
+    # the column that rates each reply, with dots for nesting; a higher number is better
+    score_column: Shaping[str] = ""
 
     has_fixed_rows = True
 
@@ -57,7 +65,7 @@ class PairJob(LanguageJob):
     def read_preferences(self, layouts: Layouts = preference_layout) -> Data:
         cfg = self.cfg
         data = self.read(Reader(self.task, layouts, self.encode, self.ask, self.tokenizer.identity))
-        self.pools = Pools(cfg, self.tokenizer, self.rewards(scores=needs_scoring))
+        self.pools = Pools(cfg, self.tokenizer, self.pool_rewards())
         data.check_columns(self.pools.rewards.columns_read)
 
         edited = self.folder.changed_code()
@@ -67,6 +75,20 @@ class PairJob(LanguageJob):
                 "code. Undo that, or change out_dir"
             )
         return data
+
+    def pool_rewards(self) -> Rewards:
+        """If the rows cannot be scored, they may have scores under a name that we do not know."""
+        unscored = [row for row in self.data.examples if needs_scoring(row)]
+        unread = dict.fromkeys(name for row in unscored for name in row.unread)
+        try:
+            return self.rewards(scores=needs_scoring)
+        except UserError as error:
+            if self.cfg.rewards or not unread:
+                raise
+            raise UserError(
+                f"{error}. If a column rates the replies, set score_column=NAME. "
+                f"Nothing reads {', '.join(unread)}"
+            ) from None
 
     def ask(self, row: Row) -> None:
         """For mode=sample. A reward model scores the replies that a row has, and needs no room."""
@@ -109,11 +131,30 @@ class PairJob(LanguageJob):
         """The rows themselves if they have replies to learn from, and else pairs made for them."""
         if not rows or rows[0].replies:
             return rows
+        # Replies that the user gave are data to lose. A sampled pool that ties only has no signal.
         is_from_file = split == "training" and rows[0].form == "responses"
+        most = self.cfg.max_dropped if is_from_file else 1
         made = self.kept_pairs(split) or self.new_pairs(split, rows, model, pick)
+        self.count_unpaired(split, rows, made, most)
         pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
-        self.data.count(f"{split} pairs", pairs, self.cfg.max_dropped if is_from_file else 1)
+        self.data.count(f"{split} pairs", pairs, most)
         return pairs.usable()
+
+    def count_unpaired(self, split: str, rows: Table, pairs: list[Row], most: float) -> None:
+        if not pairs:
+            warn(f"none of the {len(rows)} {split} rows gave a pair")
+            return
+
+        def prompt_of(row: Row) -> str:  # the same once it has been through pairs.jsonl
+            return json.dumps(row.get("prompt"), sort_keys=True)
+
+        paired = set(map(prompt_of, pairs))
+
+        def check(row: Row) -> None:
+            if prompt_of(row) not in paired:
+                raise row.unusable(NO_PAIR)
+
+        self.data.count(f"{split} rows to pair", rows.checked(check), most)
 
     def kept_pairs(self, split: str) -> list[Row]:
         folder = self.folder
@@ -128,21 +169,14 @@ class PairJob(LanguageJob):
         cfg = self.cfg
         say(f"making {split} pairs")
         prompts, pools = self.pools.for_pairs(rows, model, split)
-        of_each = [pair_up(row, pool, pick) for row, pool in zip(prompts, pools, strict=True)]
-        pairs = [pair for own in of_each for pair in own]
+        pairs = []
+        for row, pool in zip(prompts, pools, strict=True):
+            pairs += pair_up(row, pool, pick)
         if not pairs and split == "training":
             raise UserError(
-                "no pairs, so no signal: every prompt's rewards were tied, "
-                "or all on one side of quality_gate"
+                "no pairs, so no signal: every prompt has only one reply, or its rewards were "
+                "tied, or all on one side of quality_gate. Single replies with labels suit kto.py"
             )
-        alone = sum(len(pool) < 2 for pool in pools)
-        if split == "training" and alone > cfg.max_dropped * len(pools):
-            raise UserError(
-                f"{alone} of {len(pools)} prompts have only one reply, and so no pair. "
-                "Raise max_dropped, or label the replies for kto.py"
-            )
-        if lost := of_each.count([]):
-            warn(f"{lost} of {len(pools)} {split} prompts gave no pair")
         if pairs and cfg.mode == "train" and rank() == 0:
             disk.write_lines(self.folder / PAIR_FILES[split], pairs)
         return pairs
