@@ -6,6 +6,7 @@
 {"role": "tool", "content": "37"}
 """
 
+import copy
 import json
 import re
 from typing import Any
@@ -64,6 +65,28 @@ def structured(row: Row, column: str) -> Any:
 def text_or_messages(row: Row, column: str) -> Any:
     """A column's value as text or as chat messages. One that is empty gives ""."""
     return read_dialogue(row, column, structured(row, column) if row.first(column) else "")
+
+
+def reply_in(row: Row, column: str) -> Any:
+    """The same for a reply, which may also be a list of tool calls."""
+    return as_calling_turn(row, row.get(column)) or text_or_messages(row, column)
+
+
+def as_calling_turn(row: Row, reply: Any) -> Messages:
+    """In a row with tools, a reply of JSON calls is for the template to write. Any other: []."""
+    tools = template_columns(row).get("tools") if row.first("tools") else None
+    calls = as_functions(as_list(parse_literal(reply))) if tools else None
+    if not tools or not calls:
+        return []
+    names = {tool["function"]["name"] for tool in tools}
+    functions = [call["function"] for call in calls]
+    if not all(function["name"] in names or "arguments" in function for function in functions):
+        return []  # it is only JSON with a name in it
+    if not row.takes_rule("the reply is now read as tool calls"):
+        return []
+    if any(function.keys() - {"name", "arguments", "id"} for function in functions):
+        raise row.unusable("a call in the reply must have only a name and arguments", str(reply))
+    return [said("assistant", "") | {"tool_calls": read_calls(copy.deepcopy(calls))}]
 
 
 def read_dialogue(row: Row, column: str, value: Any) -> Any:

@@ -24,7 +24,7 @@ from typing import Any
 
 from plainloop.inputs.chat_messages import as_list, as_messages, template_columns, text_or_messages
 from plainloop.inputs.column_templates import KEY_OF, ColumnKeys, apply_keys
-from plainloop.inputs.row import Dropped, Row, column_name
+from plainloop.inputs.row import Dropped, Row, column_name, parse_literal
 from plainloop.models.messages import UserError, nearest
 from plainloop.models.tokenizer import Messages, said, split_reasoning
 
@@ -233,7 +233,7 @@ def whole_dialogue(row: Row, column: str) -> Any:
     """The prompt, or the whole conversation, with all that belongs before it. "" if it is blank."""
     has_schemas = "tools" in template_columns(row)
     if row.first("tools") and not has_schemas:
-        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
+        check_other_tools(row)
 
     dialogue = text_or_messages(row, column)
     if not dialogue:
@@ -248,8 +248,23 @@ def whole_dialogue(row: Row, column: str) -> Any:
             f"To do without, set ignore_columns=[{after[0]}]"
         )
     elif column not in DIALOGUE_COLUMNS and row.first("history"):
-        row.notes.append("with messages as the prompt, so history is not read")
+        row.faults.append(
+            f"{column} is a list of messages, so the model would not see history. "
+            "To do without, set ignore_columns=[history]"
+        )
     return with_system(row, dialogue)
+
+
+def check_other_tools(row: Row) -> None:
+    """A column of that name may list hammers. But mappings in it were meant as schemas."""
+    entries = map(parse_literal, as_list(row.decoded("tools")))
+    if any(isinstance(entry, dict) for entry in entries):
+        row.faults.append(
+            "tools must be a list of JSON schemas that each have a name, or the model would not "
+            "see it. To do without, set ignore_columns=[tools]"
+        )
+    else:
+        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
 
 
 def read_prompt(row: Row, column: str) -> Any:
@@ -300,7 +315,11 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     if messages[0]["role"] != "system":
         return [said("system", system), *messages]
     if messages[0]["content"] != system:
-        row.notes.append("with a system message of their own, so the system column is not read")
+        column = row.first(*SYSTEM_COLUMNS)
+        row.faults.append(
+            f"{column} differs from the prompt's own system message, so the model would not see "
+            f"it. To do without, set ignore_columns=[{column}]"
+        )
     return messages
 
 

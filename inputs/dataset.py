@@ -63,6 +63,7 @@ class Reader:
     made_with: Any = None  # whatever else those depend on, such as the tokenizer
     lines_as: str = "prompt"  # the column that a line of plain text becomes
     same: Key = prompt_key  # rows with one such key are one problem
+    is_formatted: Callable[[str], bool] | None = None  # is a text the chat template's output?
 
 
 class Data:
@@ -172,7 +173,8 @@ class Data:
         reader = self.reader
         key = KEYS[split]
         name = self.keys.names[split]
-        source = Source(partial(self.read, split), reader.layouts, self.columns, of_task=not name)
+        read = partial(self.read, split)
+        source = Source(read, reader.layouts, self.columns, not name, reader.is_formatted)
         lay_out = source.lay_out
         if self.keys.predates_row_rules:
             lay_out = partial(stored_runs.lay_out_alone, source)

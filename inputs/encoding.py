@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from plainloop.inputs.chat_messages import as_messages, template_columns, text_or_messages, untaught
+from plainloop.inputs.chat_messages import as_messages, reply_in, template_columns, untaught
 from plainloop.inputs.column_layouts import system_text
 from plainloop.inputs.column_templates import fill
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
@@ -21,6 +21,7 @@ from plainloop.models.key_types import Sampling, Shaping
 from plainloop.models.messages import say
 from plainloop.models.tokenizer import (
     Arguments,
+    Message,
     Messages,
     Tokenizer,
     said,
@@ -82,9 +83,18 @@ class Encoder:
         if row.filled and isinstance(prompt, str) and prompt not in row.filled.values():
             columns = Row(tokenizer.as_text(row.filled), row.where)
             prompt = fill(self.keys.prompt_template, columns)
-        return tokenizer.prepare(
-            prompt, system_text(row) or self.keys.system_prompt, self.keys.chat
-        )
+        chat = "true" if self.only_quotes_markers(row, prompt) else self.keys.chat
+        return tokenizer.prepare(prompt, system_text(row) or self.keys.system_prompt, chat)
+
+    def only_quotes_markers(self, row: Row, prompt: str | Messages) -> bool:
+        """Among plain prompts, one that looks formatted is a user's text like the others."""
+        is_undecided = self.keys.chat == "auto" and self.tokenizer.template and row.among_plain
+        if not (is_undecided and isinstance(prompt, str) and self.tokenizer.is_formatted(prompt)):
+            return False
+        if not row.takes_rule("most of the file's prompts are plain, so this one now is too"):
+            return False
+        row.notes.append("with turn markers that stay text, since most of the prompts are plain")
+        return True
 
     def arguments(self, row: Row) -> Arguments:
         """What the chat template gets beside the messages. The row's own arguments win."""
@@ -129,6 +139,9 @@ class Encoder:
         turns = as_messages(reply, "assistant")
         if isinstance(prompt, str) and not any("tool_calls" in turn for turn in turns):
             words = self.following(prompt, "".join(turn["content"] for turn in turns))
+            guarded = tokenizer.as_text(words, is_reply=True)
+            if guarded != words and row.takes_rule("a special token in the reply now stays text"):
+                words = guarded
             self.check_rendering(row, prompt, arguments, prompt)
             return tokenizer.tokenize([prompt, words + tokenizer.end_after(prompt)])
 
@@ -148,9 +161,9 @@ class Encoder:
         if not row["prompt"]:
             raise Dropped("there is no prompt")
         for reply in replies:
-            last = as_messages(reply)[-1]
-            if not (last["content"].strip() or last.get("tool_calls") or split_reasoning(last)[0]):
+            if is_empty(as_messages(reply)[-1]):
                 raise Dropped("a reply is empty")
+            check_turns(row, as_messages(reply))
         self.prompt(row)
         wholes = [self.with_reply(row, reply)[0] for reply in replies]
         # A token may lie across the join, as when a prompt ends in a space. So the replies start
@@ -173,7 +186,7 @@ class Encoder:
 
     def gold(self, row: Row) -> list[int]:
         """The row's own `completion`, as the model would have had to write it after the prompt."""
-        first = as_messages(text_or_messages(row, "completion"), "assistant")[0]
+        first = as_messages(reply_in(row, "completion"), "assistant")[0]
         is_plain = first.keys() == {"role", "content"}
         ids, taught = self.with_reply(row, first["content"] if is_plain else [first])
         start = len(row.prompt_ids)
@@ -207,9 +220,9 @@ class Encoder:
         # Every template spells calls and schemas in its own way, but all keep their names.
         messages = [] if isinstance(dialogue, str) else dialogue
         if not all(survives(name, text) for name in function_names(arguments.get("tools", []))):
-            row.faults.append(lost_field("tools"))
+            row.faults.append(lost("tools"))
         if not self.writes_calls(messages, arguments):
-            row.faults.append(lost_field("tool_calls"))
+            row.faults.append(lost("tool_calls"))
         for message in messages:
             if len(message) == 2 and message["content"] in text:  # the usual case
                 continue
@@ -217,7 +230,8 @@ class Encoder:
             if not survives(words, text):
                 row.faults.append(lost(f"message of the role {message['role']}"))
             if is_taught(message) and not survives(thought, text):
-                row.faults.append(lost_field("reasoning_content"))
+                do_without = "To do without, set ignore_columns=[reasoning_content]"
+                row.faults.append(f"{lost('reasoning_content')}. {do_without}")
 
     def writes_calls(self, messages: Messages, arguments: Arguments) -> bool:
         """A tool's name may stand elsewhere in the text, so each call gets one that does not."""
@@ -251,11 +265,23 @@ class Encoder:
 
 
 def lost(part: str) -> str:
-    return f"the chat template leaves out its {part}. Use a model whose template can write that"
+    return (
+        f"the chat template leaves out its {part}. Name one that can write that, "
+        "with chat_template=FILE.jinja or chat_template=MODEL"
+    )
 
 
-def lost_field(name: str) -> str:
-    return f"{lost(name)}, or do without: ignore_columns=[{name}]"
+def is_empty(turn: Message) -> bool:
+    return not (turn["content"].strip() or turn.get("tool_calls") or split_reasoning(turn)[0])
+
+
+def check_turns(row: Row, turns: Messages) -> None:
+    """An empty turn in the loss would teach the model to say nothing."""
+    if any(is_taught(turn) and is_empty(turn) for turn in turns):
+        fault = "a turn of the assistant's is empty"
+        if "tool_calls" in row.ignored:
+            fault += ". Take tool_calls out of ignore_columns, and set chat_template=FILE.jinja"
+        row.faults.append(fault)
 
 
 def function_names(entries: list[Any]) -> list[str]:

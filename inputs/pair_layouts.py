@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from plainloop.inputs.chat_messages import as_messages, text_or_messages
+from plainloop.inputs.chat_messages import as_messages, reply_in, text_or_messages
 from plainloop.inputs.column_layouts import (
     BAD,
     DIALOGUE_COLUMNS,
@@ -151,7 +151,9 @@ def side_columns(columns: Columns) -> tuple[str, str, Callable[[Row, str, str], 
 
 
 def plain_sides(row: Row, good: str, bad: str) -> Sides:
-    return text_or_messages(row, good), text_or_messages(row, bad)
+    if "chosen_ids" in row:  # from a run's pairs.jsonl, whose text must stay as it was scored
+        return text_or_messages(row, good), text_or_messages(row, bad)
+    return reply_in(row, good), reply_in(row, bad)
 
 
 def openai_sides(row: Row, good: str, bad: str) -> Sides:
@@ -294,7 +296,7 @@ def labelled_layout(columns: Columns, label: str) -> Layout:
         if verdict not in GOOD + BAD:
             reason = f"{label} is neither good ({', '.join(GOOD)}) nor bad ({', '.join(BAD)})"
             raise row.unusable(reason, repr(row.get(label)))
-        completion = "" if reply == question else text_or_messages(row, reply)
+        completion = "" if reply == question else reply_in(row, reply)
         prompt = not_blank(row, question, read_prompt(row, question))
         if reply == question:  # read_prompt has taken it off the conversation's end
             completion = text_or_messages(row, "completion")

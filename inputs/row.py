@@ -64,6 +64,8 @@ class Row(dict[str, Any]):
 
     from_table = False  # were the values cells of a CSV or TSV file?
     was_text = False  # was the prompt a string, before a system column made messages of it?
+    among_plain = False  # are most of its file's prompts not formatted by a chat template?
+    is_stored = False  # is it read for a stored run? See stored_runs.py
     thought_tags = Tokenizer.thought_tags  # how the model marks its reasoning
     thinking = False  # does the prompt, as the model reads it, end inside such a thought?
     given: dict[str, Any] = {}  # for a row that is only answered: its columns as the file has them
@@ -109,6 +111,12 @@ class Row(dict[str, Any]):
     def drop(self, why: Dropped) -> None:
         self.dropped = why.reason
         self.detail = why.detail
+
+    def takes_rule(self, change: str) -> bool:
+        """May a rule read the row otherwise than a stored run did? If not, that is its fault."""
+        if self.is_stored:
+            self.faults.append(change)
+        return not self.is_stored
 
     def first(self, *names: str) -> str:
         """The first of these columns that has a value here, or ""."""

@@ -12,7 +12,7 @@ from typing import Any
 from plainloop.inputs.cache import Table
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.dataset import Reader
-from plainloop.inputs.encoding import Encoder
+from plainloop.inputs.encoding import Encoder, check_turns
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.sft_layouts import example_layout
 from plainloop.inputs.splits import hold_out, prompt_key
@@ -62,6 +62,7 @@ def encode_example(encoder: Encoder, row: Row) -> None:
             text += tokenizer.end_after(text)
         ids, taught = tokenizer.tokenize(["", text])
     elif str(reply).strip():
+        check_turns(row, as_messages(row["prompt"])[1:] + as_messages(reply, "assistant"))
         ids, taught = encoder.with_reply(row, reply, teaches_prompt=True)
     else:
         raise Dropped("the reply is empty")

@@ -10,6 +10,7 @@ import json
 from typing import Any
 
 from plainloop.inputs.chat_messages import (
+    as_calling_turn,
     as_messages,
     read_dialogue,
     structured,
@@ -162,6 +163,8 @@ def reply_column(columns: Columns) -> str:
 def read_reply(row: Row, column: str) -> Any:
     """Text or messages, and "" if the cell is blank."""
     reply = structured(row, column) if column in REPLY_COLUMNS else read_answer(row, column)
+    if calling_turn := as_calling_turn(row, reply):
+        return calling_turn
     if isinstance(reply, list) and reply and not isinstance(reply[0], dict):
         if len(reply) > 1:
             row.faults.append(

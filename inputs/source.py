@@ -1,5 +1,6 @@
 """The rows of one file, folder of shards or task, with the layout that its first rows give it."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,11 @@ class Source:
     layouts: Layouts
     keys: ColumnKeys
     of_task: bool
-    layout: FileLayout = field(init=False)  # chosen when `rows` gives its first
+    is_formatted: Callable[[str], bool] | None = None
+
+    # These are decided when `rows` gives its first.
+    layout: FileLayout = field(init=False)
+    is_plain: bool = field(init=False)
 
     def rows(self, if_none: str) -> Iterator[Row]:
         """Nothing is read until the first is asked for, since the cache may have them all."""
@@ -39,6 +44,16 @@ class Source:
             say("the answers are indices of the options, so 0 is read as A, 1 as B, and so on")
             self.keys = replace(self.keys, index_column=path)
         self.layout = FileLayout(self.layouts, Columns(readable, self.keys, self.of_task))
+        self.is_plain = not self.is_mostly_formatted(readable)
+
+    def is_mostly_formatted(self, first: list[Row]) -> bool:
+        """The file decides, since a single prompt may only be quoting a template's marker."""
+        if not self.is_formatted:
+            return False
+        rows = [self.layout.apply(copy.deepcopy(row)) for row in first]
+        prompts = [row["prompt"] for row in rows if not row.dropped]
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        return 2 * sum(map(self.is_formatted, texts)) > len(prompts)
 
     def index_column(self, columns: Columns) -> str:
         """Where the answers are, if prompt_template lists options and they are indices of those."""
@@ -50,6 +65,7 @@ class Source:
         return path if has_options and answers_are_indices(self.read(), template, path) else ""
 
     def lay_out(self, row: Row) -> Row:
+        row.among_plain = self.is_plain
         if not self.keys.needs_reply:  # its answer is written beside its columns
             as_written = {ours: written for written, ours in row.spelled.items()}
             row.given = {as_written.get(name, name): value for name, value in row.items()}

@@ -17,6 +17,7 @@ PARTS = "prompt answer completion chosen rejected label weight responses scores"
 
 def lay_out_alone(source: Source, row: Row) -> Row:
     """Read the row by its own columns. It is a fault if the file's layout reads it otherwise."""
+    row.is_stored = True
     try:
         own = FileLayout(source.layouts, Columns([row], source.keys, source.of_task))
     except UserError:
@@ -28,6 +29,7 @@ def lay_out_alone(source: Source, row: Row) -> Row:
     alone = copy.deepcopy(row)
     source.lay_out(row)
     alone.given = row.given
+    alone.among_plain = row.among_plain
     own.apply(alone)
     alone.layout = row.layout
     if alone.dropped or form_of(alone) == form_of(row):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from plainloop.inputs import classifier
+from plainloop.inputs.dataset import Data, Reader
 from plainloop.inputs.encoding import Encoder, PromptKeys
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
@@ -148,6 +149,11 @@ class LanguageJob(Job):
     def encoder(self) -> Encoder:
         keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
         return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
+
+    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+        if self.tokenizer.template:
+            reader.is_formatted = self.tokenizer.is_formatted
+        return super().read(reader, test_data)
 
     def show_first_row(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
         if self.cfg.mode == "train":

@@ -131,11 +131,15 @@ class PairJob(LanguageJob):
         """The rows themselves if they have replies to learn from, and else pairs made for them."""
         if not rows or rows[0].replies:
             return rows
+        first = rows[0]
         # Replies that the user gave are data to lose. A sampled pool that ties only has no signal.
-        is_from_file = split == "training" and rows[0].form == "responses"
+        is_from_file = split == "training" and first.form == "responses"
         most = self.cfg.max_dropped if is_from_file else 1
         made = self.kept_pairs(split) or self.new_pairs(split, rows, model, pick)
         self.count_unpaired(split, rows, made, most)
+        for pair in made:  # its prompt is read as it was in its file
+            pair.among_plain = first.among_plain
+            pair.is_stored = first.is_stored
         pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
         self.data.count(f"{split} pairs", pairs, most)
         return pairs.usable()
