@@ -20,4 +20,5 @@ Shaping = Annotated[T, "shaping"]  # decides a row's token ids, and so its place
 Sampling = Annotated[T, "sampling"]  # in the other modes, another value still means the same run
 File = Annotated[str, "path", "contents"]  # counts by its contents: it may move, but not change
 Weights = Annotated[str, "path"]  # a folder or a hub id
+Template = Annotated[str, "path"]  # a .jinja file, a folder or a hub id
 Code = Annotated[T, "path", "code"]  # may be file.py, file.py:name or package.module:name

@@ -26,6 +26,7 @@ from . import (
     lora,
     saving,
     sharding,
+    template_files,
     tensor_files,
     tiny,
     transformers_loading,
@@ -70,6 +71,7 @@ def load_tokenizer(
     base: str,
     adapter: str = "",
     today: str = "",  # for a chat template that prints the date, as YYYY-MM-DD
+    template: str = "",  # the source of a chat template, in place of the checkpoint's
 ) -> Tokenizer:
     """It is quick, and reads no weights."""
     config = read_config(base, adapter)
@@ -79,6 +81,8 @@ def load_tokenizer(
     with tempfile.TemporaryDirectory() as scratch:
         saving.copy_tokenizer(base, adapter, Path(scratch))
         shutil.copy(hub.find(base) / "config.json", scratch)
+        if template:
+            template_files.write_template(Path(scratch), template)
         tokenizer = HFTokenizer(Path(scratch), today)
     if 0 < (limit := transformers_loading.longrope_limit(config)) < tokenizer.context:
         say(f"{base} is held to {limit} tokens, because of LongRoPE: see docs/models.md")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from plainloop.inputs.locations import fingerprint, is_captioned
 from plainloop.models.disk import digest
-from plainloop.plumbing import plugins
+from plainloop.plumbing import plugins, run_template
 from plainloop.plumbing.settings import marked
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ def keys_of(cfg: "RunConfig") -> dict[str, Any]:
         keys.setdefault("eval_every", cfg.eval_every > 0)  # it decides whether rows are held out
     for key in marked(cfg, "contents"):
         keys[key] = contents_of(cfg, keys[key])
+    if "chat_template" in keys:
+        keys["chat_template"] = run_template.as_key(keys["chat_template"], cfg.run_folder)
     for key in marked(cfg, "code"):
         if isinstance(keys[key], dict):
             keys[key] = numbered([(without_folder(name), item) for name, item in keys[key].items()])

@@ -21,19 +21,20 @@ from plainloop.models import (
     hub,
     loading,
     saving,
+    template_files,
     tiny,
     transformers_loading,
 )
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.disk import read_json
-from plainloop.models.key_types import Free, Shaping, Weights
+from plainloop.models.key_types import Free, Shaping, Template, Weights
 from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
 from plainloop.models.tiny import TinyKeys
 from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing import model_checks
+from plainloop.plumbing import model_checks, run_template
 from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.origin import Origin
@@ -50,6 +51,8 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
     model: Weights = "transformer"
     # a peft LoRA adapter to start from; it brings its own rank, alpha and targets
     adapter: Weights = ""
+    # a .jinja file, or a model whose chat template to use; it is saved with the result
+    chat_template: Shaping[Template] = ""
     answer_column: Shaping[str] = ""  # the column that holds the answer, with dots for nesting
     # torch.compile; auto is true on CUDA in a run of 100 steps or more. false also turns off the
     # sampler's CUDA graphs
@@ -107,7 +110,12 @@ class LanguageJob(Job):
             self.tuning = TuningKeys(**own)
             self.tuning.shard &= cfg.mode == "train"
 
-        self.model_config, self.tokenizer = self.inspect(self.origin, cfg, self.tuning)
+        self.template = run_template.source_of(cfg.chat_template, self.folder)
+        self.model_config, self.tokenizer = self.inspect(
+            self.origin, cfg, self.tuning, self.template
+        )
+        if self.template:
+            template_files.check_template(self.tokenizer)
         if self.tuning and self.tuning.shard:
             _, adapter = self.origin.sources()
             model_checks.check_sharding(self.model_config, self.tuning, adapter, cfg.optimizer)
@@ -123,7 +131,11 @@ class LanguageJob(Job):
             )
 
     def inspect(
-        self, origin: Origin, tiny_keys: TinyKeys, tuning: TuningKeys | None = None
+        self,
+        origin: Origin,
+        tiny_keys: TinyKeys,
+        tuning: TuningKeys | None = None,
+        template: str = "",
     ) -> tuple[dict[str, Any], Tokenizer]:
         """A model's config.json and its tokenizer, after every check that needs no weights."""
         base, adapter = origin.sources()
@@ -134,7 +146,7 @@ class LanguageJob(Job):
             tokenizer = tiny.new_tokenizer(self.task)
         else:
             config = loading.read_config(base, adapter)
-            tokenizer = loading.load_tokenizer(base, adapter, today=self.folder.started())
+            tokenizer = loading.load_tokenizer(base, adapter, self.folder.started(), template)
         if not self.cfg.gives_scores:
             model_checks.refuse_classifier(origin.model, config, adapter_settings)
         model_checks.check_4_bits(base, config, tuning, origin.is_tiny)
@@ -234,5 +246,7 @@ class LanguageJob(Job):
         with self.folder.writing(name) as folder:
             options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}
             saving.save_model(model, self.tokenizer, folder, base, adapter, **options)
+            if self.template:
+                template_files.write_template(folder, self.template)
             keys = {key: vars(cfg)[key] for key in hub.PROMPT_KEYS if key in vars(cfg)}
             disk.write_json(folder / hub.PROMPT_FILE, keys)

@@ -26,7 +26,7 @@ def refuse_ignored(trained: RunConfig, cfg: RunConfig, overrides: dict[str, Any]
     as_trained = vars(trained)
     differing = {key for key in overrides if overrides[key] != as_trained[key]}
     # These may have moved. But other weights, or other training rows, would not be what is read.
-    fixed = {"model", "adapter", "weights"}
+    fixed = {"model", "adapter", "weights", "chat_template"}
     if cfg.data and cfg.eval_data and "eval_data" not in overrides:
         fixed.add("data")
     if differing & fixed:
