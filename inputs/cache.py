@@ -12,6 +12,7 @@ cache_folders.py keeps the cache within its size.
 """
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import json
@@ -114,8 +115,8 @@ class Table(Sequence[Row]):
 
     def checked(self, check: Check) -> "Table":
         """The same for a cause that lies in a row's values, so that every row must be read."""
-        table = self.dropping(partial(objection, check))
-        table.index = np.array(self.index)
+        copies = Table(lambda place: copy.copy(self.read(place)), np.array(self.index))
+        table = copies.dropping(partial(objection, check))
         for number, row in enumerate(table):
             if row.dropped:
                 table.index[number, KIND] = hashed(row.dropped)

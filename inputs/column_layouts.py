@@ -70,10 +70,10 @@ class Columns:
         """The same, but failing that, the first that the file has and leaves empty."""
         return self.first(*names) or next((name for name in names if name in self.named), "")
 
-    def start_of(self, path: str) -> str:
-        """The column in which "column.field" lies, or "". A dot may also be part of a name."""
-        names = [column_name(path), column_name(path).split(".")[0]]
-        return next((name for name in names if name in self.all_names), "")
+    def has_start_of(self, path: str) -> bool:
+        """Is there the column of "column.field"? A dot may also be part of a column's name."""
+        path = column_name(path)
+        return path in self.all_names or path.split(".")[0] in self.all_names
 
     def is_spoken_for(self, name: str) -> bool:
         """Has a key, or the task that made the rows, already said what this column is for?"""
@@ -158,13 +158,12 @@ def check_named_columns(columns: Columns) -> None:
     """A key that names a column which no row has is a mistake in the key."""
     for made, paths in columns.keys.paths().items():
         for path in paths:
-            named_column(columns, path, KEY_OF[made])
+            check_named(columns, path, KEY_OF[made])
 
 
-def named_column(columns: Columns, path: str, key: str) -> str:
-    """The column that a key's path starts at. The file must have it."""
-    if column := columns.start_of(path):
-        return column
+def check_named(columns: Columns, path: str, key: str) -> None:
+    if columns.has_start_of(path):
+        return
     column = column_name(path).split(".")[0]
     problem = f"{key} names the column {column}{nearest(column, columns.all_names)}"
     raise columns.error(problem, "Name one of those")

@@ -54,6 +54,7 @@ class ColumnKeys:
     def columns(self) -> set[str]:
         """All that those paths may start at. A dot may also be part of a column's name."""
         paths = [column_name(path) for own in self.paths().values() for path in own]
+        paths += [column_name(self.score_column)] if self.score_column else []
         return {*paths, *(path.split(".")[0] for path in paths)}
 
 

@@ -1,4 +1,4 @@
-"""From a user's files to rows: JSONL, JSON, CSV, TSV and plain text, gzipped or not, Parquet, Arrow.
+"""From a user's files to rows: JSONL, JSON, CSV, TSV or text, gzipped or not; Parquet; Arrow.
 
 A dataset that is named as hub:NAME comes through the `datasets` package. Rows are handed on one
 by one. Text is read a bounded piece at a time, so a file past the limits is refused at once.

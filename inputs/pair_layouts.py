@@ -22,8 +22,8 @@ from plainloop.inputs.column_layouts import (
     Columns,
     Form,
     Layout,
+    check_named,
     ends_with_reply,
-    named_column,
     not_blank,
     prompt_layout,
     prompt_sources,
@@ -93,7 +93,7 @@ def is_rated(columns: Columns) -> bool:
     path = columns.keys.score_column
     if not path or not columns.keys.needs_reply:
         return False
-    return bool(columns.start_of(path)) or not has_pairs(columns)
+    return columns.has_start_of(path) or not has_pairs(columns)
 
 
 def has_output_list(row: Row) -> bool:
@@ -228,7 +228,7 @@ def implicit_prompt(chosen: str, rejected: str) -> str:
 def rated_layout(columns: Columns) -> Layout:
     """Replies with their scores in the column that score_column names."""
     path = columns.keys.score_column
-    column = named_column(columns, path, "score_column")
+    check_named(columns, path, "score_column")
     replies = columns.first(*LISTS_OF_REPLIES, *JUDGED_COLUMNS, "answer", *DIALOGUE_COLUMNS)
     if not replies:
         problem = "score_column rates replies, but there is no response, completion or output"
@@ -239,7 +239,7 @@ def rated_layout(columns: Columns) -> Layout:
         row[column_name(path)] = look_up(row, path, "score_column")
         return layout.convert(row)
 
-    return replace(layout, convert=convert, also_reads=[column])
+    return replace(layout, convert=convert)
 
 
 def responses_layout(columns: Columns, replies: str, scores: str) -> Layout:

@@ -33,7 +33,8 @@ def read_source(path: Path) -> str:
 def templates_in(folder: Path) -> dict[str, str]:
     """By name. As in transformers, .jinja files win over a template inside a JSON file."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_source(path) for name, path in files.items()}
     read = functools.partial(read_json, optional=True)

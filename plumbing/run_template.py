@@ -31,7 +31,8 @@ def source_of(name: str, folder: "RunFolder") -> str:
 def is_the_runs(name: str, folder: "RunFolder") -> bool:
     """Is it the name that the run was trained with?"""
     trained = yaml.safe_load((folder / "config.yaml").read_bytes()).get(KEY) or ""
-    if os.path.isabs(trained) and not os.path.exists(name):  # so it was not made absolute
+    was_a_path = os.path.isabs(trained) or trained.endswith(".jinja")
+    if was_a_path and not os.path.exists(name):  # only a path that exists is made absolute
         return Path(trained).name == Path(name).name
     return trained == name
 

@@ -300,11 +300,11 @@ def test_what_a_template_leaves_out_is_refused(prepared):
 
 @pytest.mark.slow
 def test_only_turn_markers_mean_that_a_prompt_is_formatted(prepared, capsys):
-    prompts = ["What does <filename> mean?", "<|im_start|>user\nHi<|im_end|>\n"]
+    prompts = ["What does <filename> mean?", *["<|im_start|>user\nHi<|im_end|>\n"] * 2]
     setup = prepared(grpo, [{"prompt": prompt} for prompt in prompts], VARIED, template="smollm2")
-    first, second = (text_of(setup, problem.prompt_ids) for problem in setup.train)
+    first, second, _ = (text_of(setup, problem.prompt_ids) for problem in setup.train)
     assert first.endswith("assistant\n") and second == prompts[1]
-    assert "1 taken as already formatted" in capsys.readouterr().err
+    assert "2 taken as already formatted" in capsys.readouterr().err
 
 
 @pytest.mark.slow
