@@ -62,7 +62,12 @@ def hashes(row: Row, same: Key) -> list[int]:
     kind = hashed(str([columns, fate]))
     if "prompt" not in row:
         return [NO_PROBLEM, NO_PROBLEM, kind]
-    return [hashed(same(row)), hashed(json.dumps(earlier_prompt(row))), kind]
+    earlier = NO_PROBLEM
+    if prompt := earlier_prompt(row):
+        one_reply_earlier = copy.copy(row)
+        one_reply_earlier["prompt"] = prompt
+        earlier = hashed(same(one_reply_earlier))
+    return [hashed(same(row)), earlier, kind]
 
 
 def objection(check: Check, row: Row) -> str:
