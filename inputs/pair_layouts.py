@@ -276,6 +276,8 @@ def one_response(row: Row, replies: str, scores: str) -> Form:
     text = row.get(replies) or ""
     if not isinstance(text, str):
         raise row.unusable(f"{replies} must be text")
+    if scores and not text.strip():
+        row.faults.append(f"the reply is empty: {replies} has no text")
     values = [row.number(scores, row.get(scores))] if scores else None
     return {"responses": [text], "scores": values}
 

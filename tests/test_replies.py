@@ -70,6 +70,11 @@ def test_the_refusal_offers_score_column_and_a_misspelt_one_is_named(tmp_path):
     assert "did you mean stars" in refusal(pairs_of, tmp_path, rows, "score_column=star")
 
 
+def test_a_rated_reply_that_is_blank_is_counted(tmp_path):
+    rows = [{"prompt": "q", "response": text, "score": len(text)} for text in ("", "a", "bb")]
+    assert "1 dropped: the reply is empty" in refusal(pairs_of, tmp_path, rows)
+
+
 def test_rows_that_give_no_pair_count_under_max_dropped(tmp_path):
     rows = [
         {"prompt": f"q{n}", "responses": ["a", "b"], "scores": [1, int(n > 0)]} for n in range(4)
