@@ -421,9 +421,10 @@ def test_scored_replies_that_make_no_pair_count_as_dropped(tmp_path, capsys):
     rows += [{"prompt": "q0", "response": text, "score": -n} for n, text in enumerate(["b", ""])]
     words = [f"data={write_rows(tmp_path / 'rows.jsonl', rows)}", "eval_every=0", "pairing=plain"]
     words += ["weighting=none"]
-    assert "4 of 5 prompts have only one" in refusal(run, "lm_dpo", tmp_path / "run", *words)
+    message = refusal(run, "lm_dpo", tmp_path / "run", *words, "max_dropped=0.5")
+    assert "4 dropped: its prompt gave no pair" in message
     run("lm_dpo", tmp_path / "run", *words, "max_dropped=1")
-    assert "warning: 4 of 5" in capsys.readouterr().err
+    assert "of 6 training rows to pair, 4 dropped" in capsys.readouterr().err
     assert [pair["rejected"] for pair in lines(tmp_path / "run/pairs.jsonl")] == ["b"]
 
 
