@@ -4,6 +4,7 @@ sft_layouts.py finds a row's prompt and reply. Of a task's demonstration, the pi
 writes are in the loss.
 """
 
+import json
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from plainloop.inputs.encoding import Encoder, check_turns
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.sft_layouts import example_layout
 from plainloop.inputs.splits import hold_out_by_place, prompt_key
+from plainloop.models.chat import Message
 
 DEMONSTRATIONS = 8192  # how many are drawn from a task
 TEXT_OPENING = 16  # the most tokens of a text row that serve as a prompt to sample from
@@ -51,7 +53,7 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
 def encode_example(encoder: Encoder, row: Row) -> None:
     tokenizer = encoder.tokenizer
     reply = row["completion"]
-    row["completion"] = as_messages(reply)[0]["content"]  # the logs show it as text
+    row["completion"] = for_the_logs(as_messages(reply)[0])
     if "reply_pieces" in row:
         prompt, rest, taught = tokenizer.demonstration([row["prompt"], *row["reply_pieces"]])
         ids = prompt + rest
@@ -77,6 +79,12 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     row.replies = [ids[first:end]]
     encoder.cut(row)
     row.taught = list(bytes(taught[first : first + len(row.replies[0])]))  # as 0 and 1
+
+
+def for_the_logs(turn: Message) -> str:
+    """Its text, or else its tool calls."""
+    calls = [call["function"] for call in turn.get("tool_calls", [])]
+    return turn["content"] or "".join(json.dumps(call, ensure_ascii=False) for call in calls)
 
 
 def encode_opening(encoder: Encoder, row: Row) -> None:
