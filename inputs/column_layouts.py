@@ -24,7 +24,7 @@ from typing import Any
 
 from plainloop.inputs.chat_messages import as_list, as_messages, template_columns, text_or_messages
 from plainloop.inputs.column_templates import KEY_OF, ColumnKeys, apply_keys
-from plainloop.inputs.row import Dropped, Row, column_name
+from plainloop.inputs.row import Dropped, Row, column_name, parse_literal
 from plainloop.models.messages import UserError, nearest
 from plainloop.models.tokenizer import Messages, said, split_reasoning
 
@@ -69,6 +69,11 @@ class Columns:
     def first_named(self, *names: str) -> str:
         """The same, but failing that, the first that the file has and leaves empty."""
         return self.first(*names) or next((name for name in names if name in self.named), "")
+
+    def has_start_of(self, path: str) -> bool:
+        """Is there the column of "column.field"? A dot may also be part of a column's name."""
+        path = column_name(path)
+        return path in self.all_names or path.split(".")[0] in self.all_names
 
     def is_spoken_for(self, name: str) -> bool:
         """Has a key, or the task that made the rows, already said what this column is for?"""
@@ -151,13 +156,17 @@ def described(layout: Layout, columns: Columns) -> str:
 
 def check_named_columns(columns: Columns) -> None:
     """A key that names a column which no row has is a mistake in the key."""
-    names = columns.all_names
     for made, paths in columns.keys.paths().items():
-        for path in map(column_name, paths):
-            column = path.split(".")[0]
-            if path not in names and column not in names:
-                problem = f"{KEY_OF[made]} names the column {column}{nearest(column, names)}"
-                raise columns.error(problem, "Name one of those")
+        for path in paths:
+            check_named(columns, path, KEY_OF[made])
+
+
+def check_named(columns: Columns, path: str, key: str) -> None:
+    if columns.has_start_of(path):
+        return
+    column = column_name(path).split(".")[0]
+    problem = f"{key} names the column {column}{nearest(column, columns.all_names)}"
+    raise columns.error(problem, "Name one of those")
 
 
 def in_form(rows: Sequence[Row], layouts: Layouts) -> list[Row]:
@@ -223,7 +232,7 @@ def whole_dialogue(row: Row, column: str) -> Any:
     """The prompt, or the whole conversation, with all that belongs before it. "" if it is blank."""
     has_schemas = "tools" in template_columns(row)
     if row.first("tools") and not has_schemas:
-        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
+        check_other_tools(row)
 
     dialogue = text_or_messages(row, column)
     if not dialogue:
@@ -238,8 +247,23 @@ def whole_dialogue(row: Row, column: str) -> Any:
             f"To do without, set ignore_columns=[{after[0]}]"
         )
     elif column not in DIALOGUE_COLUMNS and row.first("history"):
-        row.notes.append("with messages as the prompt, so history is not read")
+        row.faults.append(
+            f"{column} is a list of messages, so the model would not see history. "
+            "To do without, set ignore_columns=[history]"
+        )
     return with_system(row, dialogue)
+
+
+def check_other_tools(row: Row) -> None:
+    """A column of that name may list hammers. But mappings in it were meant as schemas."""
+    entries = map(parse_literal, as_list(row.decoded("tools")))
+    if any(isinstance(entry, dict) for entry in entries):
+        row.faults.append(
+            "tools must be a list of JSON schemas that each have a name, or the model would not "
+            "see it. To do without, set ignore_columns=[tools]"
+        )
+    else:
+        row.notes.append("with tools that are no list of JSON schemas, and so are not read")
 
 
 def read_prompt(row: Row, column: str) -> Any:
@@ -290,7 +314,11 @@ def with_system(row: Row, prompt: str | Messages) -> str | Messages:
     if messages[0]["role"] != "system":
         return [said("system", system), *messages]
     if messages[0]["content"] != system:
-        row.notes.append("with a system message of their own, so the system column is not read")
+        column = row.first(*SYSTEM_COLUMNS)
+        row.faults.append(
+            f"{column} differs from the prompt's own system message, so the model would not see "
+            f"it. To do without, set ignore_columns=[{column}]"
+        )
     return messages
 
 

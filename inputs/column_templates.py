@@ -30,6 +30,7 @@ class ColumnKeys:
     prompt_template: str = ""
     completion_template: str = ""
     answer_column: str = ""
+    score_column: str = ""  # pair_layouts.py reads it
 
     # These two are no config keys.
     needs_reply: bool = True  # False for rows that are only to be answered
@@ -53,6 +54,7 @@ class ColumnKeys:
     def columns(self) -> set[str]:
         """All that those paths may start at. A dot may also be part of a column's name."""
         paths = [column_name(path) for own in self.paths().values() for path in own]
+        paths += [column_name(self.score_column)] if self.score_column else []
         return {*paths, *(path.split(".")[0] for path in paths)}
 
 
@@ -61,6 +63,7 @@ KEY_OF = {
     "completion": "completion_template",
     "answer": "answer_column",
 }
+COLUMN_KEYS = [*KEY_OF.values(), "score_column"]
 
 
 def apply_keys(keys: ColumnKeys, row: Row) -> None:

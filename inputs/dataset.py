@@ -16,7 +16,7 @@ import numpy as np
 
 from plainloop.common import batches
 from plainloop.inputs import stored_runs
-from plainloop.inputs.cache import PLACE, PROBLEM, Key, Table, cached
+from plainloop.inputs.cache import PLACE, PROBLEM, Check, Key, Table, cached, objection
 from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt_layout
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
@@ -77,6 +77,7 @@ class Reader:
     lines_as: str = "prompt"  # the column that a line of plain text becomes
     same: Key | None = None  # rows with one such key are one problem. By default, their prompt
     varies: bool = False  # can one row give a new problem each time, as an environment's can?
+    is_formatted: Callable[[str], bool] | None = None  # is a text the chat template's output?
 
 
 class Data:
@@ -98,6 +99,7 @@ class Data:
         self.used: Collection[str] = ()  # the splits whose losses matter
         self.counted: dict[str, Table] = {}  # all the rows of those
         self.differences: list[str] = []  # see stored_runs.py
+        self.fingerprints: dict[str, str] = {}  # of each split's file, before it was read
 
     @property
     def only_asks(self) -> bool:
@@ -219,7 +221,8 @@ class Data:
         reader = self.reader
         key = KEYS[split]
         name = self.keys.names[split]
-        source = Source(partial(self.read, split), reader.layouts, self.columns, of_task=not name)
+        read = partial(self.read, split)
+        source = Source(read, reader.layouts, self.columns, not name, reader.is_formatted)
         lay_out = source.lay_out
         if self.keys.predates_row_rules:
             lay_out = partial(stored_runs.lay_out_alone, source)
@@ -228,7 +231,8 @@ class Data:
             return self.finish(lay_out(row), as_it_is if self.only_asks else reader.encode)
 
         if name:
-            rows = source.rows(if_none=f"{key}: {name} has no rows")
+            self.fingerprints[split] = fingerprint(name)
+            rows = self.unchanged(source.rows(if_none=f"{key}: {name} has no rows"))
             table = cached(self.recipe(split), rows, prepare, self.same)
             say(f"{key}: {table[0].layout}")
         else:
@@ -241,11 +245,27 @@ class Data:
             self.count(noun, table, self.keys.max_dropped)
         return table
 
+    def unchanged(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows. If their file has changed by the last, they never reach the cache."""
+        yield from rows
+        self.refuse_changed_files()
+
+    def refuse_changed_files(self) -> None:
+        """A run must not train on one file's rows under another's fingerprint."""
+        for split, before in self.fingerprints.items():
+            name = self.keys.names[split]
+            if fingerprint(name) != before:
+                raise UserError(
+                    f"{KEYS[split]}: {name} changed while it was being read. "
+                    "Start again once it is complete"
+                )
+
     def recipe(self, split: str) -> list[Any]:
         """All that decides a file's encoded rows. If any of it changes, they are encoded again."""
         keys = self.keys
         name = keys.names[split]
-        source = [split, name, files_named(name), fingerprint(name), keys.revisions.get(name)]
+        revision = keys.revisions.get(name)
+        source = [split, name, files_named(name), self.fingerprints[split], revision]
         options = [self.reader.lines_as, self.only_asks, keys.predates_row_rules]
         options.append(keys.splits_by_prompt)
         return [source, keys.cache_key, self.reader.made_with, options]
@@ -313,6 +333,22 @@ class Data:
         for rows in (self.held_out, self.test, self.examples):
             rows[:] = [row for row in rows if not why(row)]
         self.announce()
+
+    def drop_failing(self, check: Check) -> None:
+        """The same for a cause that lies in a row's values. Every row is read."""
+        if self.only_asks:
+            self.held_out[:] = [row for row in self.held_out if not objection(check, row)]
+            self.count("rows to answer", Table.of(self.asked, self.same), most=1)
+            return
+        before = len(self.train) + len(self.held_out)
+        for noun, table in self.counted.items():
+            self.counted[noun] = table.checked(check)
+            self.count(noun, self.counted[noun], self.keys.max_dropped)
+        self.train = self.train.checked(check).usable()
+        for rows in (self.held_out, self.test):
+            rows[:] = [row for row in rows if not objection(check, row)]
+        if len(self.train) + len(self.held_out) < before:
+            self.announce()
 
     def check_columns(self, also_read: Collection[str] = ()) -> None:
         """Name the columns that nothing reads. A row whose reply depends on one is dropped."""

@@ -27,6 +27,7 @@ from . import (
     saving,
     scorers,
     sharding,
+    template_files,
     tensor_files,
     tiny,
     transformers_loading,
@@ -73,6 +74,7 @@ def load_tokenizer(
     base: str,
     adapter: str = "",
     today: str = "",  # for a chat template that prints the date, as YYYY-MM-DD
+    template: str = "",  # the source of a chat template, in place of the checkpoint's
 ) -> Tokenizer:
     """It is quick, and reads no weights."""
     config = read_config(base, adapter)
@@ -82,6 +84,8 @@ def load_tokenizer(
     with tempfile.TemporaryDirectory() as scratch:
         saving.copy_tokenizer(base, adapter, Path(scratch))
         shutil.copy(hub.find(base) / "config.json", scratch)
+        if template:
+            template_files.write_template(Path(scratch), template)
         tokenizer = HFTokenizer(Path(scratch), today)
     if scorers.is_scorer(base, adapter):
         tokenizer.pad_id = scorers.pad_id(base, adapter, tokenizer)

@@ -19,6 +19,7 @@ from plainloop.models.messages import UserError, say, told_as
 from plainloop.plumbing.report import logged_samples
 from plainloop.plumbing.verdict import FEWEST_PROMPTS, Score, compare
 
+WIDEST_CELL = 48
 GIVEN_REPLIES = ("completion", "chosen", "rejected")
 
 
@@ -82,7 +83,10 @@ def as_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.replace("\n", "\\n")
+    text = text.replace("\n", "\\n")
+    return (
+        text if len(text) <= WIDEST_CELL else "..." + text[-WIDEST_CELL:]
+    )  # a path's end says most
 
 
 def difference(first: Evaluation, other: Evaluation) -> str:

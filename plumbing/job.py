@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from plainloop.common import Record, gather
-from plainloop.inputs.column_templates import KEY_OF, ColumnKeys
+from plainloop.inputs.column_templates import COLUMN_KEYS, ColumnKeys
 from plainloop.inputs.dataset import Data, DataKeys, Reader
 from plainloop.inputs.locations import fingerprint
 from plainloop.inputs.rewards import Rewards
@@ -98,7 +98,7 @@ class Job:
         shaping = {key: keys[key] for key in sorted(marked(cfg, "shaping"))}
         return DataKeys(
             names,
-            ColumnKeys(**{key: keys[key] for key in KEY_OF.values() if key in keys}),
+            ColumnKeys(**{key: keys[key] for key in COLUMN_KEYS if key in keys}),
             cfg.ignore_columns,
             cfg.eval_size,
             holds_out=cfg.eval_every > 0,
@@ -133,6 +133,7 @@ class Job:
                 self.lock_folder()
             gather([])  # nobody reads the folder until it is ours
             self.folder.refuse_another_run()  # one may have begun while we were reading the rows
+            self.data.refuse_changed_files()
             if rank() == 0:
                 self.folder.claim(self.made_early, self.data.keys.splits_by_prompt)
                 seen.save_seen(self.cfg, self.data.seen)

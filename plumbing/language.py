@@ -12,6 +12,7 @@ from torch import nn
 
 from plainloop.inputs import classifier
 from plainloop.inputs.column_templates import ColumnKeys
+from plainloop.inputs.dataset import Data, Reader
 from plainloop.inputs.encoding import Encoder, PromptKeys
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
@@ -22,19 +23,20 @@ from plainloop.models import (
     hub,
     loading,
     saving,
+    template_files,
     tiny,
     transformers_loading,
 )
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.disk import read_json
-from plainloop.models.key_types import Free, Shaping, Weights
+from plainloop.models.key_types import Free, Shaping, Template, Weights
 from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
 from plainloop.models.tiny import TinyKeys
 from plainloop.models.tokenizer import Tokenizer
-from plainloop.plumbing import model_checks, results
+from plainloop.plumbing import model_checks, results, run_template
 from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.origin import Origin
@@ -51,6 +53,8 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
     model: Weights = "transformer"
     # a peft LoRA adapter to start from; it brings its own rank, alpha and targets
     adapter: Weights = ""
+    # a .jinja file, or a model whose chat template to use; it is saved with the result
+    chat_template: Shaping[Template] = ""
     answer_column: Shaping[str] = ""  # the column that holds the answer, with dots for nesting
     # torch.compile; auto is true on CUDA in a run of 100 steps or more. false also turns off the
     # sampler's CUDA graphs
@@ -127,7 +131,12 @@ class LanguageJob(Job):
                 say(f"keeping the {key} that {cfg.adapter or cfg.model} was trained with")
         if self.tuning and not self.folder.has_run():
             self.check_adapter(self.tuning)
-        self.model_config, self.tokenizer = self.inspect(self.origin, cfg, self.tuning)
+        self.template = run_template.source_of(cfg.chat_template, self.folder)
+        self.model_config, self.tokenizer = self.inspect(
+            self.origin, cfg, self.tuning, self.template
+        )
+        if self.template:
+            template_files.check_template(self.tokenizer)
         if self.tuning and self.tuning.shard:
             _, adapter = self.origin.sources()
             model_checks.check_sharding(self.model_config, self.tuning, adapter, cfg.optimizer)
@@ -152,7 +161,11 @@ class LanguageJob(Job):
             )
 
     def inspect(
-        self, origin: Origin, tiny_keys: TinyKeys, tuning: TuningKeys | None = None
+        self,
+        origin: Origin,
+        tiny_keys: TinyKeys,
+        tuning: TuningKeys | None = None,
+        template: str = "",
     ) -> tuple[dict[str, Any], Tokenizer]:
         """A model's config.json and its tokenizer, after every check that needs no weights."""
         base, adapter = origin.sources()
@@ -163,7 +176,7 @@ class LanguageJob(Job):
             tokenizer = tiny.new_tokenizer(self.task)
         else:
             config = loading.read_config(base, adapter)
-            tokenizer = loading.load_tokenizer(base, adapter, today=self.folder.started())
+            tokenizer = loading.load_tokenizer(base, adapter, self.folder.started(), template)
         if not self.cfg.gives_scores:
             model_checks.refuse_classifier(origin.model, config, adapter_settings)
         model_checks.check_4_bits(base, config, tuning, origin.is_tiny)
@@ -178,6 +191,11 @@ class LanguageJob(Job):
     def encoder(self) -> Encoder:
         keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
         return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
+
+    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+        if self.tokenizer.template:
+            reader.is_formatted = self.tokenizer.is_formatted
+        return super().read(reader, test_data)
 
     def show_first_row(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
         if self.cfg.mode == "train":
@@ -268,6 +286,8 @@ class LanguageJob(Job):
         with self.folder.writing(name) as folder:
             options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}
             saving.save_model(model, self.tokenizer, folder, base, adapter, **options)
+            if self.template:
+                template_files.write_template(folder, self.template)
             # An export is for publishing, so it gets none of the user's text.
             carried = ["chat"] if merged else hub.PROMPT_KEYS + hub.QUANTIZE_KEYS
             keys = {key: vars(cfg)[key] for key in carried if key in vars(cfg)}
