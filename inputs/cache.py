@@ -5,7 +5,7 @@ An entry of the cache is a folder, named by a hash of all that decided its conte
     rows.jsonl    each row with its token ids, on a line
     index.npy     for each row, four numbers: where its line starts, and hashes of its problem, of
                   the same chat one reply earlier, and of its kind. Rows of one kind have the same
-                  columns and the same fate
+                  source, the same columns and the same fate
 
 The index alone is enough to hold rows out, to count what was dropped, and to find an example.
 cache_folders.py keeps the cache within its size.
@@ -20,6 +20,7 @@ import mmap
 import os
 import shutil
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -59,7 +60,7 @@ def earlier_prompt(row: Row) -> Any:
 def hashes(row: Row, same: Key) -> list[int]:
     columns = [list(row), list(filter(row.first, row)), row.unread]
     fate = [row.notes, row.faults, row.dropped, row.cut_to, len(row.replies)]
-    kind = hashed(str([columns, fate]))
+    kind = hashed(str([columns, fate, row.source]))
     if "prompt" not in row:
         return [NO_PROBLEM, NO_PROBLEM, kind]
     earlier = NO_PROBLEM
@@ -91,6 +92,32 @@ class Table(Sequence[Row]):
         """Of rows that are in memory already."""
         index = [[place, *hashes(row, same)] for place, row in enumerate(rows)]
         return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, len(COLUMNS)))
+
+    @classmethod
+    def joined(cls, sources: dict[str, "Table"]) -> "Table":
+        """The rows of several sources, one after another. Only their indexes are copied."""
+        names = list(sources)
+        if len(names) == 1:
+            return sources[names[0]]
+
+        def read(joint_place: int) -> Row:
+            place, number = divmod(joint_place, len(names))
+            row = sources[names[number]].read(place)
+            row.source = names[number]
+            return row
+
+        indexes = [np.array(table.index) for table in sources.values()]
+        for number, index in enumerate(indexes):
+            index[:, PLACE] = index[:, PLACE] * len(names) + number
+            index[:, KIND] += number
+        return cls(read, np.concatenate(indexes))
+
+    def by_source(self) -> dict[str, "Table"]:
+        """The reverse. Rows that were never joined to others are under ""."""
+        masks: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self), bool))
+        for row, numbers in self.kinds():
+            masks[row.source][numbers] = True
+        return {source: self[mask] for source, mask in masks.items()} or {"": self}
 
     def __len__(self) -> int:
         return len(self.index)
@@ -124,7 +151,7 @@ class Table(Sequence[Row]):
         table = copies.dropping(partial(objection, check))
         for number, row in enumerate(table):
             if row.dropped:
-                table.index[number, KIND] = hashed(row.dropped)
+                table.index[number, KIND] = hashed(row.dropped + row.source)
         return table
 
     def usable(self) -> "Table":

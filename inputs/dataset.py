@@ -3,10 +3,12 @@
 read       a file, a dataset or the task gives rows of columns           file_formats.py
 lay out    the file's one layout finds the prompt, replies and answer    column_layouts.py
 encode     the script makes token ids of those                           encoding.py
+join       several files become one table, each with its own layout      cache.py
 count      unusable rows are dropped, and too many refuse the file       dropped_rows.py
 split      a tenth of the problems is held out                           splits.py
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,7 +23,7 @@ from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
-from plainloop.inputs.locations import files_named, fingerprint
+from plainloop.inputs.locations import check_sources, each, files_named, fingerprint
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.source import Source
 from plainloop.inputs.splits import (
@@ -33,6 +35,7 @@ from plainloop.inputs.splits import (
     question_key,
     with_chats_joined,
 )
+from plainloop.models.key_types import Names
 from plainloop.models.messages import UserError, say, warn
 from plainloop.plumbing.plugins import users_code
 
@@ -44,7 +47,7 @@ KEYS = {"train": "data", "eval": "eval_data", "test": "test_data"}  # that name 
 class DataKeys:
     """Which rows to read, and how many may be lost."""
 
-    names: dict[str, str]  # for each of KEYS: a file, or "" for the task's rows
+    names: dict[str, Names]  # for each of KEYS: a file, several, or "" for the task's rows
     columns: ColumnKeys = field(default_factory=ColumnKeys)
     ignore_columns: Sequence[str] = ()
     eval_size: int = 256
@@ -99,7 +102,7 @@ class Data:
         self.used: Collection[str] = ()  # the splits whose losses matter
         self.counted: dict[str, Table] = {}  # all the rows of those
         self.differences: list[str] = []  # see stored_runs.py
-        self.fingerprints: dict[str, str] = {}  # of each split's file, before it was read
+        self.fingerprints: dict[tuple[str, str], str] = {}  # by (split, name), before reading
 
     @property
     def only_asks(self) -> bool:
@@ -109,7 +112,8 @@ class Data:
         """`used` names the splits that will be trained on or scored."""
         self.used = used
         # Only its training rows can tell what a stored run was trained on.
-        is_stored = self.keys.predates_row_rules and bool(files_named(self.keys.names["train"]))
+        has_files = any(map(files_named, each(self.keys.names["train"])))
+        is_stored = self.keys.predates_row_rules and has_files
         if "train" in used or with_test or is_stored or not self.keys.names["eval"]:
             train, held_out = self.split()
         else:  # scoring eval_data takes no training rows
@@ -157,6 +161,10 @@ class Data:
         if not self.held_out and self.keys.holds_out:
             warn("there is no prompt to spare for evaluation; name some with eval_data")
         say(f"{len(self.train)} rows to train on, {len(self.held_out)} held out")
+        trained = {source: len(rows) for source, rows in self.train.by_source().items()}
+        held_out = Counter(row.source for row in self.held_out)
+        for source in filter(None, trained | held_out):
+            say(f"    {source}: {trained.get(source, 0)} to train on, {held_out[source]} held out")
 
     # ----------------------------------------------------------------------------------------------
     # Splitting. Every row with a prompt takes part, so that no limit changes which are held out.
@@ -217,11 +225,28 @@ class Data:
     # Reading and encoding
 
     def table(self, split: str) -> Table:
-        """The "train", "eval" or "test" rows: those of its file, or else the task's."""
-        reader = self.reader
+        """The "train", "eval" or "test" rows: those of its files, or else the task's."""
         key = KEYS[split]
-        name = self.keys.names[split]
-        read = partial(self.read, split)
+        names = each(self.keys.names[split])
+        if len(names) > 1:
+            check_sources(key, names)
+        table = Table.joined({name: self.encoded(split, name) for name in names or [""]})
+        if names:
+            for source, rows in table.by_source().items():
+                size = f"{source} has {len(rows)} rows: " if source else ""
+                say(f"{key}: {size}{rows[0].layout}")
+
+        self.examples += [row for row, _ in table.kinds() if not row.dropped]
+        if split in self.used:
+            noun = f"rows of {key}" if names else f"{split} rows"
+            self.counted[noun] = table
+            self.count_each(noun, table)
+        return table
+
+    def encoded(self, split: str, name: str) -> Table:
+        """One source's rows, in its own layout. With no `name`, they are the task's."""
+        reader = self.reader
+        read = partial(self.read, split, name)
         source = Source(read, reader.layouts, self.columns, not name, reader.is_formatted)
         lay_out = source.lay_out
         if self.keys.predates_row_rules:
@@ -230,20 +255,12 @@ class Data:
         def prepare(row: Row) -> Row:
             return self.finish(lay_out(row), as_it_is if self.only_asks else reader.encode)
 
-        if name:
-            self.fingerprints[split] = fingerprint(name)
-            rows = self.unchanged(source.rows(if_none=f"{key}: {name} has no rows"))
-            table = cached(self.recipe(split), rows, prepare, self.same)
-            say(f"{key}: {table[0].layout}")
-        else:
+        if not name:
             rows = source.rows(if_none="task: rows('train') is empty" if split == "train" else "")
-            table = Table.of(list(map(prepare, rows)), self.same)
-        self.examples += [row for row, _ in table.kinds() if not row.dropped]
-        if split in self.used:
-            noun = f"rows of {key}" if name else f"{split} rows"
-            self.counted[noun] = table
-            self.count(noun, table, self.keys.max_dropped)
-        return table
+            return Table.of(list(map(prepare, rows)), self.same)
+        self.fingerprints[split, name] = fingerprint(name)
+        rows = self.unchanged(source.rows(if_none=f"{KEYS[split]}: {name} has no rows"))
+        return cached(self.recipe(split, name), rows, prepare, self.same)
 
     def unchanged(self, rows: Iterator[Row]) -> Iterator[Row]:
         """The rows. If their file has changed by the last, they never reach the cache."""
@@ -252,28 +269,25 @@ class Data:
 
     def refuse_changed_files(self) -> None:
         """A run must not train on one file's rows under another's fingerprint."""
-        for split, before in self.fingerprints.items():
-            name = self.keys.names[split]
+        for (split, name), before in self.fingerprints.items():
             if fingerprint(name) != before:
                 raise UserError(
                     f"{KEYS[split]}: {name} changed while it was being read. "
                     "Start again once it is complete"
                 )
 
-    def recipe(self, split: str) -> list[Any]:
+    def recipe(self, split: str, name: str) -> list[Any]:
         """All that decides a file's encoded rows. If any of it changes, they are encoded again."""
         keys = self.keys
-        name = keys.names[split]
         revision = keys.revisions.get(name)
-        source = [split, name, files_named(name), self.fingerprints[split], revision]
+        source = [split, name, files_named(name), self.fingerprints[split, name], revision]
         options = [self.reader.lines_as, self.only_asks, keys.predates_row_rules]
         options.append(keys.splits_by_prompt)
         return [source, keys.cache_key, self.reader.made_with, options]
 
-    def read(self, split: str) -> Iterator[Row]:
+    def read(self, split: str, name: str) -> Iterator[Row]:
         keys = self.keys
         key = KEYS[split]
-        name = keys.names[split]
         is_stored = keys.predates_row_rules
         if name.startswith("hub:"):
             revision = keys.revisions.get(name, "")
@@ -319,6 +333,11 @@ class Data:
             most = 1
         self.tally.count(noun, table, most)
 
+    def count_each(self, noun: str, table: Table) -> None:
+        """The same under max_dropped, by source: a large good file must not hide a broken one."""
+        for source, rows in table.by_source().items():
+            self.count(f"{noun} in {source}" if source else noun, rows, self.keys.max_dropped)
+
     def drop(self, why: Callable[[Row], str]) -> None:
         """Drop more rows, for a cause that shows only once the rewards are known.
 
@@ -328,7 +347,7 @@ class Data:
             return
         for noun, table in self.counted.items():
             self.counted[noun] = table.dropping(why)
-            self.count(noun, self.counted[noun], self.keys.max_dropped)
+            self.count_each(noun, self.counted[noun])
         self.train = self.train.dropping(why).usable()
         for rows in (self.held_out, self.test, self.examples):
             rows[:] = [row for row in rows if not why(row)]
@@ -343,7 +362,7 @@ class Data:
         before = len(self.train) + len(self.held_out)
         for noun, table in self.counted.items():
             self.counted[noun] = table.checked(check)
-            self.count(noun, self.counted[noun], self.keys.max_dropped)
+            self.count_each(noun, self.counted[noun])
         self.train = self.train.checked(check).usable()
         for rows in (self.held_out, self.test):
             rows[:] = [row for row in rows if not objection(check, row)]
@@ -354,8 +373,12 @@ class Data:
         """Name the columns that nothing reads. A row whose reply depends on one is dropped."""
         if self.only_asks:
             return
+        for source in dict.fromkeys(row.source for row in self.examples):
+            self.check_columns_of(source, also_read)
+
+    def check_columns_of(self, source: str, also_read: Collection[str]) -> None:
         unread: dict[str, Row] = {}  # with the first row that has each
-        for row in self.examples:
+        for row in [row for row in self.examples if row.source == source]:
             read = {*also_read, *map(row.spelled.get, also_read)}
             for name in row.unread:
                 if name not in read:
@@ -364,16 +387,26 @@ class Data:
         has_template = bool(self.columns.prompt_template)
         faults = {name: unread_fault(row, name, has_template) for name, row in unread.items()}
         faults = {name: fault for name, fault in faults.items() if fault}
+
+        def why(row: Row) -> str:
+            own = row.unread if row.source == source else ()
+            return next((faults[name] for name in own if name in faults), "")
+
         if self.keys.predates_row_rules:
             self.differences += [f"{unread[name].where}: {faults[name]}" for name in faults]
         else:
-            self.drop(lambda row: next((faults[name] for name in row.unread if name in faults), ""))
+            self.drop(why)
             unread = {name: row for name, row in unread.items() if name not in faults}
         if unread:
             warn(
                 f"{unread[min(unread)].where}: nothing reads the column "
                 f"{' or '.join(sorted(unread))}. prompt_template can show a column to the model"
             )
+
+    def spaced(self, about: int) -> list[Row]:
+        """About so many evenly spaced training rows of each source, and all the held-out rows."""
+        sources = self.train.by_source().values()
+        return [row for rows in sources for row in rows[:: len(rows) // about + 1]] + self.held_out
 
     def answers(self, samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """For answers.jsonl: every row that was asked, in order, with its columns and its reply."""

@@ -49,16 +49,18 @@ def sampled_ids(tokenizer: Tokenizer, row: Row, side: str) -> list[int]:
 
 def unpaired(rows: Table) -> Table:
     """Each pair as a good row and a bad row. Other rows stay as they are."""
-    if not rows or len(rows[0].replies) == 1:
-        return rows
+    is_there = np.ones((len(rows), 2), bool)  # each row's first reply, and its second
+    for row, numbers in rows.kinds():
+        is_there[numbers, 1] = len(row.replies) == 2
 
     def read(place: int) -> Row:
-        pair, side = divmod(place, 2)
-        row = copy.copy(rows[pair])
-        row.replies = [row.replies[side]]
-        row["label"] = side == 0
+        number, side = divmod(place, 2)
+        row = copy.copy(rows[number])
+        if len(row.replies) == 2:
+            row.replies = [row.replies[side]]
+            row["label"] = side == 0
         return row
 
     index = rows.index.repeat(2, axis=0)
     index[:, PLACE] = np.arange(len(index))
-    return Table(read, index)
+    return Table(read, index[is_there.flatten()])

@@ -51,7 +51,8 @@ def read_rows(
     refuse_several_splits(Path(name), key)
     paths = files_named(name)
     if not paths:
-        raise UserError(f"{key}: no file is named by {name}")
+        advice = f". For several, write {key}=[A,B]" if "," in str(name) else ""
+        raise UserError(f"{key}: no file is named by {name}{advice}")
     if len(paths) > 1:
         say(f"{key}: reading {len(paths)} files, from {paths[0]} to {paths[-1]}")
 

@@ -14,6 +14,22 @@ from plainloop.models import disk
 from plainloop.models.messages import UserError
 
 
+def as_names(given: Any, key: str) -> Any:
+    """What plainloop.run was handed as `data`, as a path or a list of paths."""
+    if isinstance(given, str | os.PathLike | None):
+        return given
+    if isinstance(given, list | tuple) and given and all(map(is_source, given)):
+        return [as_names(source, key) for source in given]
+    return as_file(given, key)
+
+
+def is_source(item: Any) -> bool:
+    """A row is a mapping. A bare list of messages is a mistaken row too, and no source."""
+    if isinstance(item, list | tuple):
+        return not any(isinstance(one, dict) and "role" in one for one in item[:1])
+    return isinstance(item, str | os.PathLike) or hasattr(item, "with_format")
+
+
 def as_file(rows: Any, key: str) -> Path:
     """Rows that were handed to plainloop.run, as a JSONL file that the run's config can name."""
     if isinstance(rows, dict) or not (isinstance(rows, Sequence) or hasattr(rows, "with_format")):

@@ -2,15 +2,41 @@
 
 import functools
 import glob
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from plainloop.models.disk import digest, read_json
+from plainloop.models.key_types import Names
 from plainloop.models.messages import UserError, require
 
 # What lies beside the data in a folder of shards.
 NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|_[^.]*", re.IGNORECASE)
+
+
+def each(names: Names) -> list[str]:
+    """The sources that a key such as `data` names: none, one or several."""
+    if isinstance(names, list):
+        return names
+    return [names] if names else []
+
+
+def check_sources(key: str, names: list[str]) -> None:
+    """Before the first of several is encoded: is each there, and is no file among them twice?"""
+    named_by: dict[str, str] = {}
+    for name in names:
+        is_on_hub = name.startswith("hub:")  # its splits may share one folder
+        files = [name] if is_on_hub else list(map(os.path.realpath, files_named(name)))
+        if not files:
+            raise UserError(f"{key}: no file is named by {name}")
+        if repeated := named_by.keys() & files:
+            file = min(repeated)
+            raise UserError(
+                f"{key}: {file} is named twice, by {named_by[file]} and by {name}. "
+                "To repeat its rows on purpose, name a copy of it"
+            )
+        named_by |= dict.fromkeys(files, name)
 
 
 def hub_parts(name: str) -> list[str]:
@@ -37,9 +63,9 @@ def files_named(name: str | Path, with_hidden: bool = False) -> list[Path]:
             return sorted(filter(Path.is_file, Path(source).glob("**/[!.]*")))
         return sorted(filter(Path.is_file, visible_in(Path(source))))
     path = Path(name)
-    if path.is_file():  # first, since a real name may have brackets or a star
+    if os.path.isfile(path):  # first, since a real name may have brackets or a star
         return [path]
-    if name and path.is_dir():
+    if name and os.path.isdir(path):
         found = [file for file in visible_in(path) if not NOT_DATA.fullmatch(file.name)]
         found = saved_shards(path) or found
     else:

@@ -5,6 +5,7 @@
 Which replies of a pool to pair is the script's choice.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,26 @@ def own_replies(row: Row) -> list[Any]:
 
 def needs_scoring(row: Row) -> bool:
     return not row.replies and not row.dropped and not row.get("scores")
+
+
+def refuse_mixed(key: str, rows: Sequence[Row]) -> None:
+    """The sources of one key must take the same way to pairs, and all have weights or none."""
+    contents = {row.source: contents_of(row, key == "data") for row in rows}
+    for one, other in itertools.pairwise(contents):
+        if contents[one] != contents[other]:
+            raise UserError(
+                f"{key}: {one} has {contents[one]}, but {other} has {contents[other]}, and this "
+                "script cannot mix those. Give both the same columns, or use them in separate runs"
+            )
+
+
+def contents_of(row: Row, weights_count: bool) -> str:
+    if row.replies:
+        is_weighted = weights_count and row.get("weight") is not None
+        return "preferences with a weight" if is_weighted else "preferences"
+    if row.form == "responses":
+        return "replies with scores" if row["scores"] else "replies with no scores"
+    return "prompts alone"
 
 
 def weighted_examples(rows: Table) -> Sequence[Example]:

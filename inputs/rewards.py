@@ -92,11 +92,13 @@ class Rewards:
                 )
         if functions and all(function in answers.BUILT_IN.values() for function in functions):
             data.drop(lambda row: "" if row.first("answer") or not scores(row) else NO_ANSWER)
-        spaced = [*data.train[:: len(data.train) // GOLDS_CHECKED + 1], *data.held_out]
+        spaced = data.spaced(GOLDS_CHECKED)
         is_chosen = bool(keys.rewards or hasattr(task, "REWARDS") or self.is_stored)
-        answers.check_golds(spaced, functions, keys.max_dropped, is_chosen)
-        if any(function in answers.BUILT_IN.values() for function in functions):
-            check_given_away(spaced, 1 if self.is_stored else keys.max_dropped)
+        for source in dict.fromkeys(row.source for row in spaced):
+            own = [row for row in spaced if row.source == source]
+            answers.check_golds(own, functions, keys.max_dropped, is_chosen)
+            if any(function in answers.BUILT_IN.values() for function in functions):
+                check_given_away(own, 1 if self.is_stored else keys.max_dropped)
         if any(function not in answers.BUILT_IN.values() for function in functions):
             self.tell_of_thoughts(spaced)
 

@@ -62,6 +62,7 @@ class Row(dict[str, Any]):
     cut_to = ""  # the limit that a reply was cut to, in words
     is_cut_by_key = False  # is that limit max_length, and not the model's context?
 
+    source = ""  # the name that it was read under, if its key names several
     from_table = False  # were the values cells of a CSV or TSV file?
     was_text = False  # was the prompt a string, before a system column made messages of it?
     among_plain = False  # are most of its file's prompts not formatted by a chat template?

@@ -3,6 +3,7 @@
 from typing import Annotated, TypeVar
 
 T = TypeVar("T")
+Names = str | list[str]  # one name or several. One is never in a list, and none is ""
 
 # A field's type says which values it takes: (the rule in words, the rule).
 Count = Annotated[int, ("a whole number, 1 or more", lambda v: v >= 1)]
@@ -24,6 +25,7 @@ Training = Annotated[T, "free", "training"]  # the same, and the other modes hav
 Shaping = Annotated[T, "shaping"]  # decides a row's token ids, and so its place in the cache
 Sampling = Annotated[T, "sampling"]  # in the other modes, another value still means the same run
 File = Annotated[str, "path", "contents"]  # counts by its contents: it may move, but not change
+Files = Annotated[Names, "path", "contents"]  # the same, for one source of rows or several
 Weights = Annotated[str, "path"]  # a folder or a hub id
 Template = Annotated[str, "path"]  # a .jinja file, a folder or a hub id
 Code = Annotated[T, "path", "code"]  # may be file.py, file.py:name or package.module:name

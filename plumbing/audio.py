@@ -10,13 +10,13 @@ import torch
 from plainloop.common import FlowKeys, Record, gather
 from plainloop.inputs.captions import caption_layout, check_words
 from plainloop.inputs.dataset import A_FEW, Data, DataKeys, Reader
-from plainloop.inputs.locations import is_captioned
+from plainloop.inputs.locations import each, is_captioned
 from plainloop.models import checkpoints, hub, lora, tensor_files
 from plainloop.models.audio import loading, pipelines
 from plainloop.models.audio.average import Average
 from plainloop.models.audio.listening import Listener, Round
 from plainloop.models.devices import compute_dtype
-from plainloop.models.key_types import Code, File, Free, Positive, Sampling, Weights
+from plainloop.models.key_types import Code, File, Free, Names, Positive, Sampling, Weights
 from plainloop.models.loading import LoRAKeys
 from plainloop.models.messages import UserError
 from plainloop.models.ranks import rank
@@ -77,13 +77,16 @@ class AudioJob(Job):
         rewards = self.rewards(inputs=["waveforms", "sample_rate", "evaluating"])
         return data, Listener(rewards.score_audio, self.folder / "audio", cfg.overlap_rewards)
 
-    def data_keys(self, test_data: str) -> DataKeys:
+    def data_keys(self, test_data: Names) -> DataKeys:
         """`data` may be a folder with train_metadata.jsonl and test_metadata.jsonl."""
         keys = super().data_keys(test_data)
-        if is_captioned(self.cfg.data):
-            test = Path(self.cfg.data, "test_metadata.jsonl")
-            keys.names["train"] = f"{self.cfg.data}/train_metadata.jsonl"
-            keys.names["eval"] = self.cfg.eval_data or (str(test) if test.exists() else "")
+        names = each(self.cfg.data)
+        folders = list(filter(is_captioned, names))
+        tests = [Path(folder, "test_metadata.jsonl") for folder in folders]
+        keys.names["train"] = [
+            f"{name}/train_metadata.jsonl" if name in folders else name for name in names
+        ]
+        keys.names["eval"] = self.cfg.eval_data or [str(test) for test in tests if test.exists()]
         return keys
 
     def check_model(self) -> None:

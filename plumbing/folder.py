@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from torch import Tensor
 
-from plainloop.inputs.locations import files_named, hub_parts, is_captioned, newest_commit
+from plainloop.inputs.locations import each, files_named, hub_parts, is_captioned, newest_commit
 from plainloop.models import checkpoints, disk
 from plainloop.models.checkpoints import FORMAT
 from plainloop.models.disk import read_json
@@ -283,10 +283,9 @@ class RunFolder:
 
     def check_free(self, written: Sequence[str], later: list[str]) -> None:
         """Refuse to write over an input, or to take a folder in which others have our names."""
-        inputs = {key: files_named(vars(self.cfg)[key]) for key in marked(self.cfg, "contents")}
         outputs = [self / name for name in written if (self / name).exists()]
-        for key, files in inputs.items():
-            for file in files:
+        for key, source in self.sources():
+            for file in files_named(source):
                 if any(map(file.samefile, outputs)):  # by whatever path or link
                     raise UserError(
                         f"out_dir: the run would write over {file}, which is its {key}; "
@@ -300,17 +299,23 @@ class RunFolder:
                         f"out_dir: {found[0]} is not a plainloop run's, and would be written over. "
                         "Move it, or choose another out_dir"
                     )
-        data = Path(self.cfg.data).resolve()
-        is_shards = self.cfg.data and not (self.cfg.makes_audio and is_captioned(self.cfg.data))
-        if is_shards and self.path.resolve().is_relative_to(data):
-            raise UserError(f"out_dir: the run's logs would be read as data from {data}")
+        for source in each(self.cfg.data):
+            data = Path(source).resolve()
+            is_shards = not (self.cfg.makes_audio and is_captioned(source))
+            if is_shards and self.path.resolve().is_relative_to(data):
+                raise UserError(f"out_dir: the run's logs would be read as data from {data}")
+
+    def sources(self) -> list[tuple[str, str]]:
+        """(key, name) for all that counts by its contents."""
+        keys = sorted(marked(self.cfg, "contents"))
+        return [(key, name) for key in keys for name in each(vars(self.cfg)[key])]
 
     def claim(self, made_early: Sequence[str] = (), splits_by_prompt: bool = True) -> None:
         """Write run.json. The script writes the files `made_early` before its first checkpoint."""
         record: dict[str, Any] = {"format": FORMAT, "keys": keys_of(self.cfg)}
         record["code"] = self.record().get("code", code_of(self.cfg))  # see `accept_code`
         record["bases"] = self.cfg.starting_weights()
-        sources = [vars(self.cfg)[key] for key in marked(self.cfg, "contents")]
+        sources = [name for _, name in self.sources()]
         record["revisions"] = {name: self.revision(name) for name in filter(self.revision, sources)}
         record["job_defaults"] = self.has_job_defaults()
         record["stated_answers"] = self.record().get("stated_answers", not self.has_run())

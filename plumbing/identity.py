@@ -26,7 +26,10 @@ def keys_of(cfg: "RunConfig") -> dict[str, Any]:
     if cfg.data and not cfg.eval_data:
         keys.setdefault("eval_every", cfg.eval_every > 0)  # it decides whether rows are held out
     for key in marked(cfg, "contents"):
-        keys[key] = contents_of(cfg, keys[key])
+        if isinstance(keys[key], list):
+            keys[key] = [contents_of(cfg, name) for name in keys[key]]
+        else:
+            keys[key] = contents_of(cfg, keys[key])
     if "chat_template" in keys:
         keys["chat_template"] = run_template.as_key(keys["chat_template"], cfg.run_folder)
     for key in marked(cfg, "code"):

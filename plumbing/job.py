@@ -19,9 +19,10 @@ from torch import nn
 from plainloop.common import Record, gather
 from plainloop.inputs.column_templates import COLUMN_KEYS, ColumnKeys
 from plainloop.inputs.dataset import Data, DataKeys, Reader
-from plainloop.inputs.locations import fingerprint
+from plainloop.inputs.locations import each, fingerprint
 from plainloop.inputs.rewards import Rewards
 from plainloop.models import checkpoints, disk, lora
+from plainloop.models.key_types import Names
 from plainloop.models.messages import UserError, say
 from plainloop.models.ranks import rank, world_size
 from plainloop.plumbing import seen
@@ -76,7 +77,7 @@ class Job:
     # ----------------------------------------------------------------------------------------------
     # The dataset and the rewards. They come before the model, so that a mistake shows at once.
 
-    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+    def read(self, reader: Reader, test_data: Names | None = None) -> Data:
         """The rows that the mode needs. With `test_data`, even an empty one, a test set too."""
         cfg = self.cfg
         self.check_folder(WRITTEN_BY.get(cfg.mode, [*TRAINING_FILES, *self.logs, *self.made_early]))
@@ -90,10 +91,11 @@ class Job:
             data.read_questions(cfg.prompt)
         return data
 
-    def data_keys(self, test_data: str) -> DataKeys:
+    def data_keys(self, test_data: Names) -> DataKeys:
         cfg = self.cfg
         keys = vars(cfg)
         names = {"train": cfg.data, "eval": cfg.eval_data, "test": test_data}
+        sources = [name for named in names.values() for name in each(named)]
         code = [str(ROOT / pattern) for pattern in ENCODING_CODE] + [inspect.getfile(type(cfg))]
         shaping = {key: keys[key] for key in sorted(marked(cfg, "shaping"))}
         return DataKeys(
@@ -104,7 +106,7 @@ class Job:
             holds_out=cfg.eval_every > 0,
             max_dropped=cfg.max_dropped,
             cuts_on_purpose=cfg.cuts_on_purpose,
-            revisions={name: self.folder.revision(name) for name in names.values()},
+            revisions={name: self.folder.revision(name) for name in sources},
             cache_key=[list(map(fingerprint, code)), shaping],
             seen=seen.load_seen(cfg),
             splits_by_prompt=seen.splits_by_prompt(cfg),
@@ -192,7 +194,7 @@ class Job:
         return metrics
 
     def rows_scored(self) -> str:
-        names = self.data.keys.names
+        names = {split: " and ".join(each(named)) for split, named in self.data.keys.names.items()}
         source = names["train"] or f"the task {self.cfg.task}"
         return names["test" if self.data.test else "eval"] or f"held out from {source}"
 

@@ -11,7 +11,7 @@ from plainloop.common import TrainingKeys
 from plainloop.models.key_types import (
     Code,
     Count,
-    File,
+    Files,
     Free,
     NonNegative,
     Sampling,
@@ -37,9 +37,9 @@ class RunConfig(TrainingKeys):
     # for the task's configure(**args)
     task_args: Sampling[dict[str, Any]] = field(default_factory=dict)
     # your training dataset, in place of the task's: a file, a folder, a pattern, or
-    # hub:NAME[:CONFIG][:SPLIT]
-    data: File = ""
-    eval_data: Sampling[File] = ""  # your held-out rows; without it a tenth of `data` is held out
+    # hub:NAME[:CONFIG][:SPLIT]; or several of those, as [A,B]
+    data: Files = ""
+    eval_data: Sampling[Files] = ""  # your held-out rows; without it a tenth of `data` is held out
     # the largest share of a file's rows that may be dropped, or cut without your setting max_length
     max_dropped: Free[NonNegative] = 0.1
     # columns that are no part of a prompt or a reply, whatever they are called

@@ -30,7 +30,7 @@ from plainloop.models import (
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.disk import read_json
-from plainloop.models.key_types import Free, Shaping, Template, Weights
+from plainloop.models.key_types import Free, Names, Shaping, Template, Weights
 from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
@@ -192,7 +192,7 @@ class LanguageJob(Job):
         keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
         return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
 
-    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+    def read(self, reader: Reader, test_data: Names | None = None) -> Data:
         if self.tokenizer.template:
             reader.is_formatted = self.tokenizer.is_formatted
         return super().read(reader, test_data)

@@ -24,6 +24,7 @@ from plainloop.inputs.preferences import (
     needs_scoring,
     own_replies,
     pair_up,
+    refuse_mixed,
 )
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
@@ -65,6 +66,9 @@ class PairJob(LanguageJob):
     def read_preferences(self, layouts: Layouts = preference_layout) -> Data:
         cfg = self.cfg
         data = self.read(Reader(self.task, layouts, self.encode, self.ask, self.tokenizer.identity))
+        if not data.only_asks:
+            refuse_mixed("data", [row for row, _ in data.train.kinds()])
+            refuse_mixed("eval_data" if cfg.eval_data else "data", data.held_out)
         self.pools = Pools(cfg, self.tokenizer, self.pool_rewards())
         data.check_columns(self.pools.rewards.columns_read)
 
@@ -134,31 +138,20 @@ class PairJob(LanguageJob):
         first = rows[0]
         # Replies that the user gave are data to lose. A sampled pool that ties only has no signal.
         is_from_file = split == "training" and first.form == "responses"
-        most = self.cfg.max_dropped if is_from_file else 1
+        count = self.data.count_each if is_from_file else functools.partial(self.data.count, most=1)
         made = self.kept_pairs(split) or self.new_pairs(split, rows, model, pick)
-        self.count_unpaired(split, rows, made, most)
+        if made:
+            count(f"{split} rows to pair", without_unpaired(rows, made))
+        else:
+            warn(f"none of the {len(rows)} {split} rows gave a pair")
+
+        origins = {prompt_of(row): (row.source, row.among_plain) for row in reversed(rows)}
         for pair in made:  # its prompt is read as it was in its file
-            pair.among_plain = first.among_plain
+            pair.source, pair.among_plain = origins.get(prompt_of(pair), ("", first.among_plain))
             pair.is_stored = first.is_stored
         pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
-        self.data.count(f"{split} pairs", pairs, most)
+        count(f"{split} pairs", pairs)
         return pairs.usable()
-
-    def count_unpaired(self, split: str, rows: Table, pairs: list[Row], most: float) -> None:
-        if not pairs:
-            warn(f"none of the {len(rows)} {split} rows gave a pair")
-            return
-
-        def prompt_of(row: Row) -> str:  # the same once it has been through pairs.jsonl
-            return json.dumps(row.get("prompt"), sort_keys=True)
-
-        paired = set(map(prompt_of, pairs))
-
-        def check(row: Row) -> None:
-            if prompt_of(row) not in paired:
-                raise row.unusable(NO_PAIR)
-
-        self.data.count(f"{split} rows to pair", rows.checked(check), most)
 
     def kept_pairs(self, split: str) -> list[Row]:
         folder = self.folder
@@ -184,3 +177,19 @@ class PairJob(LanguageJob):
         if pairs and cfg.mode == "train" and rank() == 0:
             disk.write_lines(self.folder / PAIR_FILES[split], pairs)
         return pairs
+
+
+def prompt_of(row: Row) -> str:
+    """The same once it has been through pairs.jsonl."""
+    return json.dumps(row.get("prompt"), sort_keys=True)
+
+
+def without_unpaired(rows: Table, pairs: list[Row]) -> Table:
+    """The rows, with those dropped whose prompt is in none of the pairs."""
+    paired = set(map(prompt_of, pairs))
+
+    def check(row: Row) -> None:
+        if prompt_of(row) not in paired:
+            raise row.unusable(NO_PAIR)
+
+    return rows.checked(check)

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
+from plainloop.models.key_types import Names
 from plainloop.models.messages import nearest
 from plainloop.plumbing.other_names import our_name_for
 
@@ -100,17 +101,24 @@ def parse_words(cls: type, words: list[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
-            raise ValueError(f"expected key=value, not {word!r}")
+            advice = "; put quotes around a list that has spaces" if word.endswith("]") else ""
+            raise ValueError(f"expected key=value, not {word!r}{advice}")
         if key in raw:
             raise ValueError(f"the key {key} is given twice")
         # A prompt may hold a colon or a #, so text is taken as typed, unless it is one YAML string.
-        is_text = getattr(kinds.get(key), "__origin__", kinds.get(key)) is str
+        kind = getattr(kinds.get(key), "__origin__", kinds.get(key))
+        is_text = kind is str or (kind == Names and not lists_names(text))
         is_yaml = text in NULLS or IN_QUOTES.fullmatch(text)
         try:
             raw[key] = text if is_text and not is_yaml else parse_yaml(text)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
     return raw
+
+
+def lists_names(text: str) -> bool:
+    """[a.csv,b.csv] is a list, unless a file has that very name."""
+    return text.startswith("[") and text.endswith("]") and not os.path.exists(text)
 
 
 def from_python(value: Any) -> Any:
@@ -157,6 +165,11 @@ def coerce(key: str, value: Any, kind: Any) -> Any:
         return result
     if kind is Any:
         return by_its_looks(value)
+    if kind == Names:
+        names = [coerce(key, one, str) for one in (value if isinstance(value, list) else [value])]
+        if len(names) > 1 and "" in names:
+            raise ValueError(f"{key}: name {names.index('') + 1} of the list is empty")
+        return names if len(names) > 1 else "".join(names)
     if kind == int | float:
         number = coerce(key, value, float)
         return int(number) if number.is_integer() else number

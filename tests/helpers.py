@@ -116,7 +116,9 @@ def refusal(function, *args):
 def data_of(rows):
     """A stand-in for a script's Data, for `Rewards`."""
     keys = SimpleNamespace(predates_row_rules=False)
-    return SimpleNamespace(examples=rows, train=rows, held_out=[], drop=lambda why: None, keys=keys)
+    return SimpleNamespace(
+        examples=rows, spaced=lambda about: rows, drop=lambda why: None, keys=keys
+    )
 
 
 def idle_run(script, out_dir, *overrides):
