@@ -114,10 +114,12 @@ class Table(Sequence[Row]):
 
     def by_source(self) -> dict[str, "Table"]:
         """The reverse. Rows that were never joined to others are under ""."""
+        if not self or not self[0].source:
+            return {"": self}
         masks: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(self), bool))
         for row, numbers in self.kinds():
             masks[row.source][numbers] = True
-        return {source: self[mask] for source, mask in masks.items()} or {"": self}
+        return {source: self[mask] for source, mask in masks.items()}
 
     def __len__(self) -> int:
         return len(self.index)

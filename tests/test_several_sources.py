@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import arguments, chats_of, job_of, outcome, refusal, run, write_rows
+from helpers import SCRIPTS, arguments, chats_of, job_of, outcome, refusal, run, run_on, write_rows
 
 import flow_dpo
 import grpo
@@ -29,6 +29,7 @@ CHATS = [
 ]
 PROMPTS = [{"prompt": f"p{n}", "answer": "1"} for n in range(4)]
 PAIRS = [{"prompt": f"q{n}", "chosen": "good", "rejected": "bad"} for n in range(2)]
+LOUDNESS = "def f(waveforms): return waveforms.abs().flatten(1).mean(1)"
 
 
 @pytest.fixture(autouse=True)
@@ -219,3 +220,27 @@ def test_a_flow_script_mixes_a_folder_of_captions_and_a_file():
     data, _ = job_of(config(flow_dpo, "data=[clips,more.jsonl]")).read_prompts()
     assert [row["prompt"] for row in data.train] == ["a beep", "a buzz"]
     assert [row["prompt"] for row in data.held_out] == ["a hiss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if script != "sft"])
+def test_every_script_trains_on_two_sources(script):
+    words = [both(PROMPTS, [{"question": f"q{n}", "answer": "2"} for n in range(3)])]
+    if script.startswith("flow"):
+        Path("loudness.py").write_text(LOUDNESS)
+        captions = both([{"prompt": "a beep"}] * 4, [{"caption": "a hiss"}] * 3)
+        words = [captions, "rewards=loudness.py:f"]
+    run(script, "run", *words, "steps=1", "eval_every=0", "warm_steps=1")
+    counts = json.loads(Path("run/report.json").read_text())["rows"]
+    assert [counts[name]["read"] for name in counts if name.startswith("rows of data")] == [4, 3]
+
+
+@pytest.mark.slow
+def test_two_ranks_read_two_sources_as_one_does(tmp_path):
+    both(ALPACA, CHATS)
+    words = [f"data=[{tmp_path}/a.jsonl,{tmp_path}/b.jsonl]", "warm_steps=0", "steps=2"]
+    run_on(2, "sft", tmp_path / "two", *words)
+    run("sft", "one", *words)
+    one, two = outcome(Path("one")), outcome(Path("two"))
+    assert two["rows"] == one["rows"]
+    assert two["after"]["loss"] == pytest.approx(one["after"]["loss"], rel=1e-4)
