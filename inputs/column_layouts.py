@@ -5,6 +5,7 @@ A layout is one small function from a row to TRL's form, which is all that the s
     prompt        prompt, and perhaps answer         below
     completion    prompt, completion                 sft_layouts.py
     text          prompt, which is all taught
+    tokens        prompt, completion, and their ids  token_rows.py
     pair          prompt, chosen, rejected, weight   pair_layouts.py
     labelled      prompt, completion, label, weight
     responses     prompt, responses, scores
@@ -102,7 +103,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Layout:
-    form: str  # one of the six above
+    form: str  # one of those above
     sources: dict[str, list[str]]  # for each part of the form, the columns that it is read from
     convert: Callable[[Row], Form]  # raises Dropped for a row that does not fit
     also_reads: Sequence[str] = ()  # columns that are accounted for, but are no part of the form

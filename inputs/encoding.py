@@ -127,6 +127,9 @@ class Encoder:
     def problem(self, row: Row) -> None:
         """The same for a row to sample a reply to, which must leave room for one."""
         self.prompt(row)
+        self.check_room(row)
+
+    def check_room(self, row: Row) -> None:
         room = self.max_new_tokens
         if len(row.prompt_ids) + room > self.tokenizer.context:
             raise Dropped(f"the prompt and max_new_tokens={room} do not fit in {self.context}")

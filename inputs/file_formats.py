@@ -265,6 +265,7 @@ class Reader:
             row = Row({}, self.where())
             row.drop(why)
         row.from_table = self.is_table
+        row.is_stored = self.is_stored
         return row
 
     def values(self) -> Iterator[Any]:

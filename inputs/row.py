@@ -49,13 +49,14 @@ class Row(dict[str, Any]):
     """A row's columns, under their lower-case names. Once it is encoded, it has token ids too."""
 
     # What its file's layout made of it: see column_layouts.py.
-    form = ""  # "prompt", "completion", "text", "pair", "labelled" or "responses"
+    form = ""  # "prompt", "completion", "text", "tokens", "pair", "labelled" or "responses"
     layout = ""  # as it is printed
     unread: Sequence[str] = ()  # the columns in which it has a value that the layout leaves out
 
     prompt_ids: Sequence[int] = ()
     replies: Sequence[list[int]] = ()  # the finished ones that it brings: none, one, or a pair
     taught: Sequence[int] = ()  # for sft.py, the loss mask: 1 for each token of the reply in it
+    is_all_in_loss = False  # for a row of token ids: is it plain text, with no prompt?
 
     dropped = ""  # why it is left out, if it is
     detail = ""  # the value that was at fault

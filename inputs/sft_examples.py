@@ -1,7 +1,7 @@
 """Rows made ready for sft.py: their token ids, and the loss mask.
 
-sft_layouts.py finds a row's prompt and reply. Of a task's demonstration, the pieces that the model
-writes are in the loss.
+sft_layouts.py finds a row's prompt and reply, and token_rows.py reads a row that is ids already. Of
+a task's demonstration, the pieces that the model writes are in the loss.
 """
 
 import json
@@ -12,12 +12,15 @@ from typing import Any
 
 from plainloop.inputs.cache import Table
 from plainloop.inputs.chat_messages import as_messages
+from plainloop.inputs.column_layouts import Columns, Layout
 from plainloop.inputs.dataset import Reader
 from plainloop.inputs.encoding import Encoder, check_turns
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.sft_layouts import example_layout
 from plainloop.inputs.splits import hold_out_by_place, prompt_key
+from plainloop.inputs.token_rows import fit_tokens, has_tokens, token_layout
 from plainloop.models.chat import Message
+from plainloop.models.tokenizer import Tokenizer
 
 DEMONSTRATIONS = 8192  # how many are drawn from a task
 TEXT_OPENING = 16  # the most tokens of a text row that serve as a prompt to sample from
@@ -30,12 +33,16 @@ def sft_reader(encoder: Encoder, task: Any, eval_size: int) -> Reader:
         task = demonstrations_as_rows(task, eval_size)
     return Reader(
         task,
-        layouts=example_layout,
+        layouts=partial(sft_layout, encoder.tokenizer),
         encode=partial(encode_example, encoder),
         ask=partial(encode_opening, encoder),
         made_with=encoder.tokenizer.identity,
         lines_as="text",
     )
+
+
+def sft_layout(tokenizer: Tokenizer, columns: Columns) -> Layout:
+    return token_layout(tokenizer, columns) if has_tokens(columns) else example_layout(columns)
 
 
 def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
@@ -51,6 +58,8 @@ def demonstrations_as_rows(task: Any, eval_size: int) -> Any:
 
 
 def encode_example(encoder: Encoder, row: Row) -> None:
+    if row.form == "tokens":
+        return fit_tokens(encoder, row)
     tokenizer = encoder.tokenizer
     reply = row["completion"]
     row["completion"] = for_the_logs(as_messages(reply)[0])
@@ -89,7 +98,15 @@ def for_the_logs(turn: Message) -> str:
 
 def encode_opening(encoder: Encoder, row: Row) -> None:
     """For a row that is to be answered: the prompt, or the first words of a plain text."""
-    if row.form != "text":
-        return encoder.problem(row)
-    ids = encoder.tokenizer.prompt_ids(row["prompt"], {})
-    row.prompt_ids = ids[: min(TEXT_OPENING, len(ids) // 2 + 1)]
+    if row.form == "text":
+        row.prompt_ids = opening_of(encoder.tokenizer.prompt_ids(row["prompt"], {}))
+    elif row.form != "tokens":
+        encoder.problem(row)
+    elif row.is_all_in_loss:
+        row.prompt_ids = opening_of([*row.prompt_ids, *row.replies[0]])
+    else:
+        encoder.check_room(row)
+
+
+def opening_of(ids: list[int]) -> list[int]:
+    return ids[: min(TEXT_OPENING, len(ids) // 2 + 1)]

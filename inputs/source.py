@@ -48,7 +48,7 @@ class Source:
 
     def is_mostly_formatted(self, first: list[Row]) -> bool:
         """The file decides, since a single prompt may only be quoting a template's marker."""
-        if not self.is_formatted:
+        if not self.is_formatted or self.layout.layout.form == "tokens":
             return False
         rows = [self.layout.apply(copy.deepcopy(row)) for row in first]
         prompts = [row["prompt"] for row in rows if not row.dropped]
