@@ -3,8 +3,8 @@
 Ethayarajh et al. 2024, "KTO: Model Alignment as Prospect Theoretic Optimization", arXiv 2402.01306.
 
 The idea. lm_dpo.py compares two replies to one prompt. But a thumbs up or down comes alone. As in
-DPO, a reply's "gain" g is how much likelier training has made it. With no rival to compare that
-with, compare it with z, the gain of a reply that has nothing to do with its prompt:
+DPO, a reply's log-ratio g says how much likelier training has made it. The metrics call g its gain.
+With no rival to compare it with, compare it with z, the g of a reply that does not fit its prompt:
 
     g    = log p(reply) - log p_ref(reply)                  p_ref is the starting model
     z    = max(0, the mean g of mismatched replies)         held constant

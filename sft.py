@@ -291,7 +291,7 @@ from plainloop.plumbing.verdict import Score
 class Config(TrainConfig, TuningKeys, LMConfig):
     """Every key. `--help` lists them, with those for the model, the dataset and the run folder."""
 
-    # passes over `data`. It sets `steps`, unless that key is given
+    # how many times to go through `data`. It sets `steps`, unless that key is given
     epochs: Training[NonNegative] = 1.0
     # tokens in a row; a longer row is cut. null: the model's context
     max_length: Shaping[Count | None] = None

@@ -135,7 +135,11 @@ def main(folder: Path) -> None:
     test = folder / "trec_test.jsonl"
     with ThreadPoolExecutor(2) as pool:
         trained = list(pool.map(partial(tuned, test), METHODS))
-    header = ["Method", "Validation, at each rate", "Test, for each seed"]
+    header = [
+        "Method",
+        "Validation accuracy, at each learning rate",
+        "Test accuracy, for each seed",
+    ]
     fill_in(ROOT / "docs/results.md", {"trec": table(header, prompted(test) + trained)})
 
 

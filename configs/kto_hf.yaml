@@ -1,6 +1,6 @@
 # KTO on a real model: SmolLM2-135M-Instruct learns from kind and rude replies, one at a time. Needs the hf extra.
 #   python kto.py configs/kto_hf.yaml
-#   python kto.py configs/kto_hf.yaml data=thumbs.jsonl    one pass over rows of prompt, completion and label
+#   python kto.py configs/kto_hf.yaml data=thumbs.jsonl    one epoch of rows of prompt, completion and label
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 lora_alpha: 32

@@ -1,6 +1,6 @@
 # Plain DPO on a real model: SmolLM2-135M-Instruct learns to prefer kind replies to rude ones. Needs the hf extra.
 #   python lm_dpo.py configs/lm_dpo_hf.yaml
-#   python lm_dpo.py configs/lm_dpo_hf.yaml data=pairs.jsonl    one pass over your own preferences
+#   python lm_dpo.py configs/lm_dpo_hf.yaml data=pairs.jsonl    one epoch of your own preferences
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 lora_alpha: 32

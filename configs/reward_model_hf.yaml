@@ -1,6 +1,6 @@
 # SmolLM2-135M-Instruct learns to score kind replies above rude ones. Needs the hf extra.
 #   python reward_model.py configs/reward_model_hf.yaml
-#   python reward_model.py configs/reward_model_hf.yaml data=pairs.jsonl    one pass over your own preferences
+#   python reward_model.py configs/reward_model_hf.yaml data=pairs.jsonl    one epoch of your own preferences
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 lora_alpha: 32

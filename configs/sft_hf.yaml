@@ -1,6 +1,6 @@
 # SFT on a real model: SmolLM2-135M-Instruct learns to spell numbers, and say nothing else. Needs the hf extra.
 #   python sft.py configs/sft_hf.yaml
-#   python sft.py configs/sft_hf.yaml data=chats.jsonl    one pass over your own rows
+#   python sft.py configs/sft_hf.yaml data=chats.jsonl    one epoch of your own rows
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 lora_rank: 16
 lora_alpha: 32

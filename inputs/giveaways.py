@@ -23,6 +23,7 @@ from plainloop.tasks.answers import gold_answers
 TOKEN = re.compile(r"\d+(?:\.\d+)?(?!\w)|\w+|\S")
 ROWS_READ = 200  # about this many, evenly spaced
 RAREST_PLACE = 0.05  # in a smaller share of the prompts, a place could hold the answer by chance
+FEWEST_ROWS = 4  # and so it could in fewer rows than this
 
 Place = tuple[tuple[str, ...], int]  # two tokens, and how often they have come so far
 
@@ -55,7 +56,7 @@ def given_away(rows: Sequence[Row]) -> list[Row]:
     faulty: set[int] = set()
     for by_row in found.values():
         answers = set(by_row.values())
-        if "" in answers or len(by_row) < RAREST_PLACE * len(rows):
+        if "" in answers or len(by_row) < max(RAREST_PLACE * len(rows), FEWEST_ROWS):
             continue
         # The same word in each prompt may be an option or a label that happens to be right in all.
         if len(answers) > 1 or as_number(min(answers)) is not None:

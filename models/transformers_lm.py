@@ -1,7 +1,7 @@
 """Any other language model that transformers knows.
 
 We call the model's body and its output layer apart, so that logits are made only where they are
-needed. Most models take our flat rows and our KV cache, through the hooks of flat_layers.py. The
+needed. Most models take padding-free batches and our KV cache, through flat_layers.py. The
 others take the path of padded.py. probe.py decides which.
 
 A checkpoint that also reads images or sound has "towers" in front of its language model. We load

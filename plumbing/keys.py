@@ -29,7 +29,7 @@ class RunConfig(TrainingKeys):
     mode: Free[Literal["train", "eval", "sample", "export"]] = "train"
     # the run folder; empty names one under runs/ after the config and the overrides
     out_dir: Free[str] = ""
-    epochs: Training[NonNegative] = 0.0  # passes over the dataset; above 0, it sets `steps`
+    epochs: Training[NonNegative] = 0.0  # times through the dataset; above 0, it sets `steps`
     device: Free[str] = "auto"  # auto, cpu, cuda or mps
     # auto is bfloat16 for a real model on CUDA
     dtype: Sampling[Literal["auto", "float32", "bfloat16"]] = "auto"

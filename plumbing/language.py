@@ -154,7 +154,7 @@ class LanguageJob(Job):
         _, adapter = self.origin.sources()
         if adapter and tuning.lora_rank > 0:
             model_checks.check_lora_keys(tuning, adapter, cfg.typed_keys, cfg.given_keys)
-        elif tuning.quantize == "nf4" and "quantize" not in cfg.given_keys:
+        elif adapter and tuning.quantize == "nf4" and "quantize" not in cfg.given_keys:
             raise UserError(
                 f"lora_rank=0 trains every weight, but {adapter} was trained with quantize=nf4. "
                 "Merge it with mode=export, and start from the export"

@@ -84,6 +84,8 @@ class Origin:
         """If it is a result of ours, the keys that it was trained with."""
         base, adapter = self.sources()
         name = adapter or base
+        if adapter:
+            hub.find(adapter, "adapter")  # so that an error names this key
         keys = {} if name in tiny.DEFAULTS else results.trained_keys(name)
         if self.folder.has_chain_rules():
             return keys

@@ -48,7 +48,7 @@ NO_PAIR = (
 class PairConfig(PoolKeys, TuningKeys, LMConfig):
     """The keys of every script that learns from preferences."""
 
-    # passes over `data`. It sets `steps`, unless that key is given
+    # how many times to go through `data`. It sets `steps`, unless that key is given
     epochs: Training[NonNegative] = 1.0
     # tokens of prompt plus reply; a longer reply is cut. null: the model's context
     max_length: Shaping[Count | None] = None

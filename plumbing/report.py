@@ -55,8 +55,10 @@ def verdict(
     before, after = report["before"], report["after"]
     score = next((score for score in scores if score.metric in after), None)
     if score is None or None in (before.get(score.metric), after[score.metric]):
-        reason = "the held-out rows gave no score" if after else "nothing held out was scored"
-        return {"verdict": f"{reason} during training, so there is no verdict."}
+        reason = "nothing held out was scored during training"
+        if after:  # KTO's margin, for one, needs both labels
+            reason = f"the held-out rows give no {scores[-1].metric}"
+        return {"verdict": f"{reason}, so there is no verdict."}
 
     metric = score.metric
     split = "test" if best_score is None else "eval"

@@ -52,7 +52,7 @@ def test_sft_then_grpo_with_no_config_keeps_the_adapter_and_the_prompt(
     plainloop.run("sft", model=checkpoint("llama"), data=TICKETS, lora_rank=2, **templates)
     [first] = tmp_path.glob("runs/sft-*")
     shown = capsys.readouterr().out
-    for told in ("cpu, dtype float32", "LoRA of rank 2", "lr 0.0002", "36 rows", "3 steps"):
+    for told in ("cpu, dtype float32", "LoRA of rank 2", "lr 0.0002", "37 rows", "3 steps"):
         assert told in shown
     assert '[[{"a": "mat0"}<|end|>]]' in shown
 
@@ -120,11 +120,11 @@ def test_a_key_that_a_mode_would_ignore_is_refused(tmp_path):
 
 
 def test_the_verdict_says_when_the_model_got_better_or_worse(tmp_path, capsys):
-    def rows(reply):
-        made = [{"prompt": f"{reply[0]}{i}", "completion": reply} for i in range(9)]
-        return write_rows(tmp_path / f"{reply}.jsonl", made)
+    def rows(reply, first=0):
+        made = [{"prompt": f"{reply[0]}{first + i}", "completion": reply} for i in range(12)]
+        return write_rows(tmp_path / f"{reply}{first}.jsonl", made)
 
-    words = [f"eval_data={rows('aaaaaaaaaaaa')}", "steps=12", "eval_every=6", "warm_steps=0"]
+    words = [f"eval_data={rows('aaaaaaaaaaaa', 50)}", "steps=12", "eval_every=6", "warm_steps=0"]
     run("sft", tmp_path / "good", f"data={rows('aaaaaaaaaaaa')}", *words, "lr=0.02")
     assert "got better, beyond noise" in report(tmp_path / "good")["verdict"]
     run("sft", tmp_path / "bad", f"data={rows('bbbb')}", *words, f"model={tmp_path}/good/final")

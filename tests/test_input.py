@@ -150,7 +150,7 @@ def test_config_values_are_read_by_type(encoding, tmp_path):
         ("lr: nan", "lr must be a finite number"),
         ("top_p: 1.5", "top_p must be"),
         ("mode: trian", "mode must be one of train, eval"),
-        ("rewards: [a]", "rewards must be a mapping"),
+        ("rewards: {a: b}", "rewards: a must be a finite number"),
         ("temperature: 0", "temperature must be above 0"),
         ("a: [1\nb: 2", "line 2: not valid YAML"),
         ("- 1", "key: value"),

@@ -68,7 +68,10 @@ def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
         list(folder.glob("export/*.safetensors"))
         and "no finished run" not in capsys.readouterr().err
     )
-    assert {path.name for path in tmp_path.glob("empty/*")} <= {"rows"}  # no new warm start
+    assert {path.name for path in tmp_path.glob("empty/*")} <= {
+        "rows",
+        "rows.lock",
+    }  # no warm start
 
 
 @every_script

@@ -49,6 +49,7 @@ def test_sharded_runs_match_one_process_and_resume_on_another_count(checkpoint, 
     """Tied weights, passes that do not divide, a rank with no rows, and an error on one rank."""
     rows = [{"prompt": "the cat" + " sat" * i, "completion": " on the mat"} for i in range(5)]
     marked = [row | {"label": i % 2} for i, row in enumerate(rows)]
+    marked += [row | {"completion": " the mat", "label": 1 - row["label"]} for row in marked]
     shared = [f"model={checkpoint('llama')}", f"data={write_rows(tmp_path / 'rows.jsonl', rows)}"]
     shared += ["task=", "warm_steps=null", "lr=1e-3", "micro_batch=1", "steps=6", "save_every=0"]
     failing = reward_key(tmp_path, FAILS_ONCE.replace("STEP", "1"))

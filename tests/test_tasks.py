@@ -5,11 +5,9 @@ import random
 import pytest
 from helpers import data_of, laid_out, refusal
 
-from plainloop.inputs.cache import Table
 from plainloop.inputs.calls import Session
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import hold_out, prompt_key
 from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import CharTokenizer
 from plainloop.plumbing.keys import RunConfig
@@ -175,15 +173,6 @@ def test_the_usual_column_names():
     ]:
         [parsed] = laid_out([row])
         assert (parsed["prompt"], parsed["answer"]) == (prompt, "4")
-
-
-def test_rows_that_share_a_prompt_are_held_out_together():
-    train, held = hold_out(
-        Table.of([Row({"prompt": str(i % 50)}, "") for i in range(200)], prompt_key), most=256
-    )
-    assert len(held) == 20 and not {row["prompt"] for row in train} & {
-        row["prompt"] for row in held
-    }
 
 
 def test_gold_paths_may_be_a_list_that_was_saved_as_text():

@@ -169,3 +169,9 @@ def test_a_chats_later_turns_count_as_trained_on(tmp_path):
     later = write_rows(tmp_path / "later.jsonl", [saved_after_each_reply(n)[1] for n in range(20)])
     call("sft", folder, "mode=eval", f"eval_data={later}")
     assert len(lines(folder / "eval_samples.jsonl")) <= 2
+
+
+def test_rows_that_share_a_prompt_are_held_out_together(tmp_path):
+    data = split(tmp_path, chats(n % 50 for n in range(200)))
+    assert len(data.held_out) == 4 * len(prompts(data.held_out)) > 0
+    assert prompts(data.train).isdisjoint(prompts(data.held_out))

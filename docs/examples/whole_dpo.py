@@ -39,14 +39,14 @@ def dpo_loss(
     nll_weight: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each pair's loss (B,), and for the log its margin beta * h (B,). Average the losses."""
-    # beta * gain is the reward that the model implies, less the Z term: see the top of this file.
+    # beta * log_ratio is the reward that the model implies, less the Z term: see the file's top.
     # Subtracting the reference also starts every pair level. A logp alone mostly tells how short
-    # and how ordinary a reply is. A gain tells only what training has changed.
-    gain = logp - ref_logp
+    # and how ordinary a reply is. A log-ratio tells only what training has changed.
+    log_ratio = logp - ref_logp
     if length_normalize or kind == "ipo":
-        # A long reply can gain more just by having more tokens, so compare gains per token.
-        gain = gain / lengths
-    h = gain[:, 0] - gain[:, 1]
+        # A long reply's log-ratio can grow just by its having more tokens, so compare per token.
+        log_ratio = log_ratio / lengths
+    h = log_ratio[:, 0] - log_ratio[:, 1]
 
     def penalty(h: torch.Tensor) -> torch.Tensor:
         if kind == "sigmoid":
