@@ -138,7 +138,7 @@ def test_the_pair_that_the_docstring_works_by_hand():
 
 @pytest.fixture
 def prompts(tmp_path):
-    rows = [{"prompt": f"p{i}", "answer": i} for i in range(20)]
+    rows = [{"prompt": f"p{i}", "answer": i} for i in range(40)]
     return f"data={write_rows(tmp_path / 'prompts.jsonl', rows)}"
 
 
@@ -186,7 +186,7 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
     cfg = call("lm_dpo", folder, "mode=eval", "eval_temperature=0", "max_new_tokens=1")
     models = [job_of(cfg).trained_model(), job_of(cfg).starting_model()]
     samples = lines(folder / "eval_samples.jsonl")
-    assert samples
+    assert len(samples) == 2
     for sample in samples:
         ids = CharTokenizer().encode(sample["prompt"])
         logp, ref_logp = (m.head(m.read([ids], [[0]]))[0].log_softmax(dim=0) for m in models)
