@@ -195,7 +195,7 @@ def test_held_out_samples_and_their_kl(prompts, tmp_path):
 
     call("lm_dpo", folder, "mode=sample", f"eval_{prompts}", "pool_size=2")
     asked = [line["prompt"] for line in lines(folder / "answers.jsonl")]
-    assert asked == [f"p{i // 2}" for i in range(40)]
+    assert asked == [f"p{i // 2}" for i in range(80)]
 
 
 def test_eval_temperature_changes_no_pair(prompts, tmp_path):
