@@ -101,7 +101,7 @@ def read_hub_rows(
                 texts = dict.fromkeys(found.column_names, datasets.Value("string"))
                 as_text = {"features": datasets.Features(texts), "keep_default_na": False}
                 found = load(config, split=split, **as_text)
-        reader = Reader(Path(name), ignored)
+        reader = Reader(Path(name), ignored, is_stored=is_stored)
         reader.is_table = is_table
         yield from reader.rows(reader.numbered(dataset_rows(found)))
 
