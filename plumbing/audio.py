@@ -145,9 +145,11 @@ class AudioJob(Job):
         return loading.prepare(model, self.device, dtype, cfg, adapter, cfg.seed)
 
     def trained_model(self) -> Any:
-        """final/ or best/, whichever `weights` asks for. An unfinished run gives its checkpoint."""
+        """The one that `weights` asks for. For final/, an unfinished run gives its checkpoint."""
         cfg = self.cfg
         model = self.starting_model()
+        if cfg.result == "base":
+            return model
         network = loading.trained_part(model)
         result = self.folder / cfg.result
         if not self.folder.has_result():
@@ -193,7 +195,7 @@ class AudioJob(Job):
         if rank() > 0:
             return
         with self.folder.writing(name) as folder:
-            if name == "export":
+            if name.startswith("export"):
                 loading.save_weights(model, folder, cfg.export_dtype)
             elif cfg.has_adapter:
                 base = cfg.model if cfg.is_pipeline else ""

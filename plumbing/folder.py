@@ -135,6 +135,8 @@ class RunFolder:
 
     def weights_read(self) -> tuple[str, int]:
         """The weights that the modes other than train read, and how far this run trained them."""
+        if self.cfg.result == "base":
+            return self.starting_name(), 0
         if self.has_result():
             is_best = self.cfg.result == "best"
             step = results.best_step(self.path) if is_best else self.latest_report()["step"]

@@ -207,8 +207,9 @@ class Job:
     def export(self, model: Any) -> Record:
         """mode=export"""
         self.check_folder([])
-        self.write_weights(model, "export")
-        say(f"wrote {self.folder / 'export'}")
+        name = "export-base" if self.cfg.result == "base" else "export"  # which is always trained
+        self.write_weights(model, name)
+        say(f"wrote {self.folder / name}")
         return {}
 
     def write(self, files: dict[str, Any]) -> None:

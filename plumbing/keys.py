@@ -25,7 +25,7 @@ from plainloop.plumbing.folder import RunFolder
 class RunConfig(TrainingKeys):
     """What to do, with which dataset and rewards, and where to keep the results."""
 
-    # what to do. All but train read final/, or with weights=best the best held-out evaluation's
+    # what to do. All but train read final/, or best/ or the starting model: weights=best or base
     mode: Free[Literal["train", "eval", "sample", "export"]] = "train"
     # the run folder; empty names one under runs/ after the config and the overrides
     out_dir: Free[str] = ""
@@ -58,7 +58,7 @@ class RunConfig(TrainingKeys):
     tensorboard: Training[bool] = False  # also write them as event files, under tensorboard/
 
     # These are no keys. The command line sets the first four, and a script the others.
-    result = "final"  # or "best": the folder that the other modes read. `weights` sets it
+    result = "final"  # or "best" or "base": what the other modes read. `weights` sets it
     cuts_on_purpose = False  # max_length was typed, so a row that it cuts is not lost
     typed_keys = frozenset[str]()  # those on the command line
     given_keys = frozenset[str]()  # those, and the ones in the config file

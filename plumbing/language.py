@@ -232,7 +232,9 @@ class LanguageJob(Job):
         return self.load(*self.made(self.origin, self.cfg))
 
     def trained_model(self) -> LM:
-        """final/ or best/, whichever `weights` asks for. An unfinished run gives its checkpoint."""
+        """The one that `weights` asks for. For final/, an unfinished run gives its checkpoint."""
+        if self.cfg.result == "base":
+            return self.starting_model()
         result = self.folder / self.cfg.result
         if not self.folder.has_result():
             model = self.starting_model()
@@ -281,7 +283,7 @@ class LanguageJob(Job):
         if self.origin.is_tiny:
             base = str(self.folder / "base")
             base_as = "../base"  # a relative path lets the run's folder move as a whole
-        merged = name == "export"
+        merged = name.startswith("export")
         dtype = cfg.export_dtype if merged else "float32"
         with self.folder.writing(name) as folder:
             options: dict[str, Any] = {"merged": merged, "dtype": dtype, "base_as": base_as}

@@ -10,7 +10,7 @@ from plainloop.plumbing.settings import marked
 
 SPLITTING_KEYS = "data eval_data eval_size eval_every prompt_template ignore_columns".split()
 INSTEAD = {
-    "model": "For a different model, name a new out_dir",
+    "model": "For a different model, name a new out_dir. weights=base reads the run's start",
     "data": "To score other rows, set eval_data",
     "temperature": "Held-out replies are sampled at eval_temperature",
 }
@@ -74,6 +74,8 @@ def check_mode(cfg: RunConfig) -> None:
         folder.refuse_another_run()
         if cfg.result == "best":
             raise UserError("weights=best is for the other modes. To train on, set model=RUN/best")
+        if cfg.result == "base":
+            raise UserError("weights=base is for the other modes. A new out_dir starts from it")
         if cfg.wandb_project:
             require("wandb", "wandb", "wandb_project")
         if cfg.tensorboard:
@@ -89,7 +91,7 @@ def check_mode(cfg: RunConfig) -> None:
                 "use eval_data to name the rows"
             )
         failure = read_json(folder / "report.json", optional=True).get("failed")
-        if failure and cfg.mode == "export" and cfg.result != "best":
+        if failure and cfg.mode == "export" and cfg.result == "final":
             raise UserError(f"{cfg.out_dir} has no final weights to export: {failure}")
         say(f"reading the run in {cfg.out_dir}")
     elif cfg.mode == "export" and cfg.result != "best":
