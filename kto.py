@@ -336,7 +336,7 @@ def main(cfg: Config) -> Record:
         reference = job.starting_model()
         held_out = examples_of(unpaired(job.held_out_pairs(reference, best_against_worst)))
         setup = Setup(job.tokenizer, [], held_out, job.encoder.limit, job.judge())
-        return job.report(*evaluate(cfg, model, reference, setup))
+        return job.report_on(model, *evaluate(cfg, model, reference, setup))
 
     with job.training():
         model = job.starting_model()

@@ -284,6 +284,7 @@ from plainloop.models.devices import pick_device
 from plainloop.models.loading import TuningKeys
 from plainloop.plumbing.language import LanguageJob, LMConfig
 from plainloop.plumbing.launch import launch
+from plainloop.plumbing.scoring import Scorer, or_prompts
 from plainloop.plumbing.verdict import Score
 
 
@@ -298,18 +299,21 @@ class Config(TrainConfig, TuningKeys, LMConfig):
     # builds the reply from a row's columns, as prompt_template builds the prompt
     completion_template: Shaping[str] = ""
 
-    # Training samples nothing. The keys below are for mode=sample.
+    # Training samples nothing. The keys below are for mode=sample, and mode=eval with rewards.
 
     max_new_tokens: Free[Count] = 128  # the most tokens in a sampled reply
-    temperature: Free[NonNegative] = 0.0  # for mode=sample; 0 is greedy
+    temperature: Free[NonNegative] = 0.0  # for sampled replies; 0 is greedy
     # sample only from the likeliest tokens that hold this much probability
     top_p: Free[Share] = 1.0
 
     has_fixed_rows = True
 
     def __post_init__(self) -> None:
-        if self.rewards:
-            raise UserError("rewards: sft.py has no rewards. It learns from the rows' own replies")
+        if self.rewards and self.mode != "eval":
+            raise UserError(
+                "rewards: sft.py has no rewards in training. It learns from the rows' own replies. "
+                "To score what the model writes, add mode=eval"
+            )
 
 
 def read_chats(cfg: Config, job: LanguageJob) -> Data:
@@ -328,6 +332,25 @@ def as_chat(row: Row) -> Chat:
     return Chat(tokens, by_assistant, {"prompt": row["prompt"], "completion": row["completion"]})
 
 
+def writer_for(cfg: Config, job: LanguageJob, model: LM) -> common.Writer:
+    return common.writer(
+        model, job.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
+    )
+
+
+def score_replies(cfg: Config, job: LanguageJob) -> Record:
+    """mode=eval with rewards: the scores of the model's replies, and its loss on the rows' own."""
+    reader = sft_reader(job.encoder, None if cfg.data else job.task, cfg.eval_size)
+    was_trained_with = job.folder.has_run() and not job.has_new_rows()
+    data = job.read(reader if was_trained_with else or_prompts(reader))
+    scorer = Scorer(job)
+    model = job.trained_model()
+    samples = scorer.replies(cfg, model, writer_for(cfg, job, model))
+    chats = [as_chat(row) for row in data.held_out if row.replies]
+    metrics, _ = evaluate(cfg, model, chats) if chats else ({}, [])
+    return job.report(metrics, samples)
+
+
 def main(cfg: Config) -> Record:
     device = pick_device(cfg.device)
     init_distributed(device)
@@ -335,13 +358,13 @@ def main(cfg: Config) -> Record:
     job.scores = [Score("loss", weight="tokens")]
     if cfg.mode == "export":
         return job.export(job.trained_model())
+    if cfg.scores_replies:
+        return score_replies(cfg, job)
 
     data = read_chats(cfg, job)
     if cfg.mode == "sample":
         model = job.trained_model()
-        write = common.writer(
-            model, job.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
-        )
+        write = writer_for(cfg, job, model)
         return job.show(common.answer(cfg, model, write, examples_of(data.held_out)))
 
     held_out = [as_chat(row) for row in data.held_out]

@@ -56,6 +56,7 @@ class Row(dict[str, Any]):
     prompt_ids: Sequence[int] = ()
     replies: Sequence[list[int]] = ()  # the finished ones that it brings: none, one, or a pair
     taught: Sequence[int] = ()  # for sft.py, the loss mask: 1 for each token of the reply in it
+    calling_turns: list[Any] = []  # for sft.py, the reply as messages, if it calls tools
 
     dropped = ""  # why it is left out, if it is
     detail = ""  # the value that was at fault

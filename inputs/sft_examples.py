@@ -54,6 +54,8 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     tokenizer = encoder.tokenizer
     reply = row["completion"]
     row["completion"] = for_the_logs(as_messages(reply)[0])
+    if "tool_calls" in as_messages(reply)[0]:
+        row.calling_turns = reply
     if "reply_pieces" in row:
         prompt, rest, taught = tokenizer.demonstration([row["prompt"], *row["reply_pieces"]])
         ids = prompt + rest

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from plainloop.common import Record, averages, standard_errors
 from plainloop.inputs import classifier
 from plainloop.inputs.column_templates import ColumnKeys
 from plainloop.inputs.dataset import Data, Reader
@@ -41,6 +42,7 @@ from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.origin import Origin
 from plainloop.plumbing.run import ManagedRun
+from plainloop.plumbing.verdict import Score
 
 STEPS_WORTH_COMPILING = 100  # compiling takes about half a minute
 
@@ -70,6 +72,15 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
     @property
     def compile_setting(self) -> str:
         return self.compile
+
+    @property
+    def scores_replies(self) -> bool:
+        """Does the command ask what `rewards` make of the model's replies?
+
+        A run's own rewards do not ask that. They may only have ranked the replies of its rows.
+        """
+        is_asked = "rewards" in self.typed_keys or not self.run_folder.has_run()
+        return self.mode == "eval" and bool(self.rewards) and is_asked and not self.gives_scores
 
     def starting_weights(self) -> dict[str, Any]:
         return self.origin.fingerprints()
@@ -204,6 +215,11 @@ class LanguageJob(Job):
     def rewards(self, **options: Any) -> Rewards:
         return super().rewards(load_classifier=self.load_classifier, **options)
 
+    def rewards_for(self, problems: Data) -> Rewards:
+        """The same for other rows than the script's own."""
+        problems.examples = rows = list(problems.held_out)
+        return Rewards(self.cfg, self.task, problems, rows, load_classifier=self.load_classifier)
+
     def load_classifier(self, name: str) -> Any:
         """A reward model is named as `model` is, and perhaps with a #LABEL."""
         cfg = self.cfg
@@ -222,6 +238,13 @@ class LanguageJob(Job):
         if self.cfg.compile == "auto" and is_worth_it:
             fast_path.start_compiling()
         return run
+
+    def report(self, metrics: Record, samples: Sequence[Record]) -> Record:
+        """If the command named rewards, they judge the model, whatever the script's score is."""
+        if self.cfg.scores_replies and self.scores[0].metric != "reward":
+            self.scores = [Score("reward"), *self.scores]
+            metrics = averages(samples) | standard_errors(samples, None) | metrics
+        return super().report(metrics, samples)
 
     # ----------------------------------------------------------------------------------------------
     # Weights

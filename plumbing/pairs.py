@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from plainloop.common import Record, gather
+from plainloop.common import Record, gather, writer
 from plainloop.inputs.cache import Table
 from plainloop.inputs.column_layouts import Layouts, in_form
 from plainloop.inputs.dataset import Data, Reader
@@ -35,6 +35,7 @@ from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
 from plainloop.plumbing.language import LanguageJob, LMConfig
+from plainloop.plumbing.scoring import Scorer
 
 PAIR_FILES = {"training": "pairs.jsonl", "held-out": "eval_pairs.jsonl"}
 A_FEW = 4  # replies to look at, in mode=sample
@@ -61,12 +62,16 @@ class PairConfig(PoolKeys, TuningKeys, LMConfig):
 class PairJob(LanguageJob):
     cfg: PairConfig
     made_early = tuple(PAIR_FILES.values())
+    scorer: Scorer | None = None  # for mode=eval with rewards, where the rows bring their replies
 
     def read_preferences(self, layouts: Layouts = preference_layout) -> Data:
         cfg = self.cfg
         data = self.read(Reader(self.task, layouts, self.encode, self.ask, self.tokenizer.identity))
         self.pools = Pools(cfg, self.tokenizer, self.pool_rewards())
-        data.check_columns(self.pools.rewards.columns_read)
+        if cfg.scores_replies and not self.judge():
+            self.scorer = Scorer(self)
+        else:
+            data.check_columns(self.pools.rewards.columns_read)
 
         edited = self.folder.changed_code()
         if edited and cfg.mode == "train" and (self.folder / PAIR_FILES["training"]).exists():
@@ -109,6 +114,17 @@ class PairJob(LanguageJob):
             return None
         prompts = [group[0] for group in by_prompt(self.data.held_out) if not group[0].replies]
         return functools.partial(self.pools.judge, prompts) if prompts else None
+
+    def report_on(self, model: LM, metrics: Record, samples: list[Record]) -> Record:
+        """mode=eval: the script's own evaluation, and new replies if they are yet to be scored."""
+        cfg = self.cfg
+        if self.scorer:
+            temperature = cfg.temperature if cfg.eval_temperature is None else cfg.eval_temperature
+            write = writer(
+                model, self.tokenizer, cfg.max_new_tokens, temperature=temperature, top_p=cfg.top_p
+            )
+            samples = self.scorer.replies(cfg, model, write)
+        return self.report(metrics, samples)
 
     def answer(self, model: LM) -> list[Record]:
         """For mode=sample: a pool of replies to each row of eval_data, or else a few to look at."""

@@ -39,7 +39,8 @@ def scored_how(cfg: RunConfig, scores: Sequence[Score], metrics: Record) -> Reco
     judge = ""  # a fingerprint of the rewards or the teacher that the score depends on
     if score.is_of_samples:
         keys = keys_of(cfg)
-        named = [keys["rewards"] or [keys["task"], keys["task_args"]], keys.get("teacher")]
+        teacher = keys["teacher"] if score.metric == "teacher_kl" else None
+        named = [keys["rewards"] or [keys["task"], keys["task_args"]], teacher]
         judge = hashlib.sha256(json.dumps([named, code_of(cfg)]).encode()).hexdigest()[:16]
     return {"score": dataclasses.asdict(score) | {"judge": judge}}
 
