@@ -21,6 +21,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.scoring
 	$(BIN)/python -m bench.scaling
 	$(BIN)/python -m bench.large_data
 	$(BIN)/python -m bench.kept_bytes
