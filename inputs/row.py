@@ -49,7 +49,7 @@ class Row(dict[str, Any]):
     """A row's columns, under their lower-case names. Once it is encoded, it has token ids too."""
 
     # What its file's layout made of it: see column_layouts.py.
-    form = ""  # "prompt", "completion", "text", "pair", "labelled" or "responses"
+    form = ""  # "prompt", "completion", "text", "tokens", "pair", "labelled" or "responses"
     layout = ""  # as it is printed
     unread: Sequence[str] = ()  # the columns in which it has a value that the layout leaves out
 
@@ -57,12 +57,14 @@ class Row(dict[str, Any]):
     replies: Sequence[list[int]] = ()  # the finished ones that it brings: none, one, or a pair
     taught: Sequence[int] = ()  # for sft.py, the loss mask: 1 for each token of the reply in it
     calling_turns: list[Any] = []  # for sft.py, the reply as messages, if it calls tools
+    is_all_in_loss = False  # for a row of token ids: is it plain text, with no prompt?
 
     dropped = ""  # why it is left out, if it is
     detail = ""  # the value that was at fault
     cut_to = ""  # the limit that a reply was cut to, in words
     is_cut_by_key = False  # is that limit max_length, and not the model's context?
 
+    source = ""  # the name that it was read under, if its key names several
     from_table = False  # were the values cells of a CSV or TSV file?
     was_text = False  # was the prompt a string, before a system column made messages of it?
     among_plain = False  # are most of its file's prompts not formatted by a chat template?

@@ -31,7 +31,7 @@ from plainloop.models import (
 from plainloop.models.batching import PassKeys
 from plainloop.models.decoder import LM
 from plainloop.models.disk import read_json
-from plainloop.models.key_types import Free, Shaping, Template, Weights
+from plainloop.models.key_types import Free, Names, Shaping, Template, Weights
 from plainloop.models.loading import TuningKeys
 from plainloop.models.messages import UserError, say, warn
 from plainloop.models.ranks import rank
@@ -165,7 +165,7 @@ class LanguageJob(Job):
         _, adapter = self.origin.sources()
         if adapter and tuning.lora_rank > 0:
             model_checks.check_lora_keys(tuning, adapter, cfg.typed_keys, cfg.given_keys)
-        elif tuning.quantize == "nf4" and "quantize" not in cfg.given_keys:
+        elif adapter and tuning.quantize == "nf4" and "quantize" not in cfg.given_keys:
             raise UserError(
                 f"lora_rank=0 trains every weight, but {adapter} was trained with quantize=nf4. "
                 "Merge it with mode=export, and start from the export"
@@ -203,7 +203,7 @@ class LanguageJob(Job):
         keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
         return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
 
-    def read(self, reader: Reader, test_data: str | None = None) -> Data:
+    def read(self, reader: Reader, test_data: Names | None = None) -> Data:
         if self.tokenizer.template:
             reader.is_formatted = self.tokenizer.is_formatted
         return super().read(reader, test_data)
