@@ -80,13 +80,14 @@ class Scorer:
         row.notes = []
         (reader.ask or reader.encode)(row)
         row.replies = ()
-        if row.form == "text":  # the model continues its first words
+        if row.form == "text" or row.is_all_in_loss:  # the model continues its first words
             row["prompt"] = self.job.tokenizer.decode(row.prompt_ids)
-        if column := self.answer_columns[row.layout]:
+        if column := self.answer_columns[row.source]:
             row.put(answer=read_answer(row, column))
         if row.form == "completion":
             reply = row.calling_turns or as_messages(row["completion"], "assistant")
             row.setdefault("messages", as_messages(row["prompt"]) + reply)
+        if row.form in ("completion", "tokens") and row["completion"]:
             row.setdefault("answer", row["completion"])
 
     def replies(self, keys: common.LanguageKeys, model: LM, write: Writer) -> list[Record]:
@@ -99,13 +100,13 @@ class Scorer:
 
 
 def answer_columns(data: Data) -> dict[str, str]:
-    """For each layout among the held-out rows, the column of its answers, or ""."""
+    """For each source of held-out rows, the column of its answers, or ""."""
     found = {}
-    for layout in {row.layout for row in data.held_out}:
-        rows = [row for row in data.held_out if row.layout == layout]
+    for source in {row.source for row in data.held_out}:
+        rows = [row for row in data.held_out if row.source == source]
         column = answer_column(Columns(rows, data.columns))
         is_judged = rows[0].form == "labelled" and column in VERDICT_COLUMNS + JUDGED_COLUMNS
-        found[layout] = "" if is_judged else column
+        found[source] = "" if is_judged else column
     return found
 
 

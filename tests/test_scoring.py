@@ -110,6 +110,22 @@ def test_a_reward_gets_the_rows_answer(script, row, evaluate, tmp_path, capsys):
     assert "nothing reads" not in capsys.readouterr().err
 
 
+def test_each_source_has_its_own_answers(checkpoint, tmp_path):
+    from transformers import AutoTokenizer
+
+    base = checkpoint("llama")
+    [three] = AutoTokenizer.from_pretrained(base).encode("3", add_special_tokens=False)
+    rows = [{"prompt": "a", "completion": "x", "target": "1"}, {"prompt": "b", "completion": "2"}]
+    rows += [{"input_ids": [9, 8, three], "labels": [-100, -100, three]}, {"query": "c"}]
+    files = [str(write_rows(tmp_path / f"{n}.jsonl", [row])) for n, row in enumerate(rows)]
+    key = reward_key(tmp_path, "def f(answer): return [one and float(one) for one in answer]")
+    words = [f"model={base}", f"eval_data=[{', '.join(files)}]", key, "max_new_tokens=2"]
+    call("sft", *words, "mode=eval", "device=cpu", f"out_dir={tmp_path}/run")
+    scored, samples = result(tmp_path / "run")
+    assert [one["reward"] for one in samples] == [1, 2, 3, None]
+    assert scored["reward"] == 2 and "loss" in scored
+
+
 def test_a_conversation_is_answered_at_its_last_reply(evaluate, checkpoint, tmp_path):
     chat = said("the cat", "sat", "on the", "mat")
     key = reward_key(tmp_path, f"def f(messages): return [one == {chat} for one in messages]")
