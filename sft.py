@@ -311,8 +311,8 @@ class Config(TrainConfig, TuningKeys, LMConfig):
     def __post_init__(self) -> None:
         if self.rewards and self.mode != "eval":
             raise UserError(
-                "rewards: sft.py has no rewards in training. It learns from the rows' own replies. "
-                "To score what the model writes, add mode=eval"
+                "rewards: sft.py has no rewards outside mode=eval, where they score what the model "
+                "writes. It learns from the rows' own replies"
             )
 
 
