@@ -268,7 +268,7 @@ def store_as_published(model: Decoder, only_scores: bool) -> None:
     sampler's copy, and not at all if it is too large to get such a copy.
     """
     blocks = model.model.layers
-    gets_a_copy = sum(weight.nbytes for weight in blocks.parameters()) < CPU_MEMORY // 2
+    gets_a_copy = sum(weight.nbytes for weight in blocks.parameters()) < CPU_MEMORY * 2 / 3
     for name, weight in blocks.named_parameters():
         is_spare = only_scores or (gets_a_copy and ".self_attn." in name)
         if is_spare and not weight.requires_grad and torch.equal(weight.bfloat16().float(), weight):

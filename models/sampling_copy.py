@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from . import lora
 from .decoder import LM, Linear
 from .memory import is_out_of_memory, spare_memory
+from .sizes import CACHE_SHARE
 
 
 def sampling_copy(model: LM) -> LM:
@@ -23,7 +24,10 @@ def sampling_copy(model: LM) -> LM:
     dtype = model.compute_dtype
     layers: Any = lora.linear_layers(model).values()
     weights = sum(layer.weight.numel() for layer in layers if is_plain(layer))
-    if weights * dtype.itemsize > spare_memory(model.device) * 2 / 3:
+    room = spare_memory(model.device)
+    if model.device.type == "cuda":  # only there is it a hard limit, which the cache must fit too
+        room -= int(room * CACHE_SHARE)
+    if weights * dtype.itemsize > room:
         return model  # so large a model has large products as it is
     try:
         return twin_of(model, dtype)
