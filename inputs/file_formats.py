@@ -51,7 +51,8 @@ def read_rows(
     refuse_several_splits(Path(name), key)
     paths = files_named(name)
     if not paths:
-        raise UserError(f"{key}: no file is named by {name}")
+        advice = f". For several, write {key}=[A,B]" if "," in str(name) else ""
+        raise UserError(f"{key}: no file is named by {name}{advice}")
     if len(paths) > 1:
         say(f"{key}: reading {len(paths)} files, from {paths[0]} to {paths[-1]}")
 
@@ -100,7 +101,7 @@ def read_hub_rows(
                 texts = dict.fromkeys(found.column_names, datasets.Value("string"))
                 as_text = {"features": datasets.Features(texts), "keep_default_na": False}
                 found = load(config, split=split, **as_text)
-        reader = Reader(Path(name), ignored)
+        reader = Reader(Path(name), ignored, is_stored=is_stored)
         reader.is_table = is_table
         yield from reader.rows(reader.numbered(dataset_rows(found)))
 
@@ -264,6 +265,7 @@ class Reader:
             row = Row({}, self.where())
             row.drop(why)
         row.from_table = self.is_table
+        row.is_stored = self.is_stored
         return row
 
     def values(self) -> Iterator[Any]:

@@ -39,7 +39,8 @@ def scored_how(cfg: RunConfig, scores: Sequence[Score], metrics: Record) -> Reco
     judge = ""  # a fingerprint of the rewards or the teacher that the score depends on
     if score.is_of_samples:
         keys = keys_of(cfg)
-        named = [keys["rewards"] or [keys["task"], keys["task_args"]], keys.get("teacher")]
+        teacher = keys["teacher"] if score.metric == "teacher_kl" else None
+        named = [keys["rewards"] or [keys["task"], keys["task_args"]], teacher]
         judge = hashlib.sha256(json.dumps([named, code_of(cfg)]).encode()).hexdigest()[:16]
     return {"score": dataclasses.asdict(score) | {"judge": judge}}
 
@@ -55,8 +56,10 @@ def verdict(
     before, after = report["before"], report["after"]
     score = next((score for score in scores if score.metric in after), None)
     if score is None or None in (before.get(score.metric), after[score.metric]):
-        reason = "the held-out rows gave no score" if after else "nothing held out was scored"
-        return {"verdict": f"{reason} during training, so there is no verdict."}
+        reason = "nothing held out was scored during training"
+        if after:  # KTO's margin, for one, needs both labels
+            reason = f"the held-out rows give no {scores[-1].metric}"
+        return {"verdict": f"{reason}, so there is no verdict."}
 
     metric = score.metric
     split = "test" if best_score is None else "eval"
