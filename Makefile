@@ -6,7 +6,11 @@ BIN = .venv/bin
 .PHONY: demo test quick lint bench results gpu-check gpu-bench
 
 demo: .venv/.base
-	$(BIN)/python grpo.py configs/grpo_char.yaml
+	$(BIN)/python -m pip install --quiet -e ".[hf]"
+	$(BIN)/python sft.py model=HuggingFaceTB/SmolLM2-135M-Instruct data=docs/examples/times.csv \
+		system_prompt="Convert to 24-hour time." lora_rank=16 lr=1e-3 steps=25 out_dir=runs/sft
+	$(BIN)/python sft.py runs/sft mode=sample prompt="quarter after nine in the evening" max_new_tokens=16 weights=base
+	$(BIN)/python sft.py runs/sft mode=sample prompt="quarter after nine in the evening"
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
