@@ -109,6 +109,9 @@ class Health:
         if self.seen.get("has_fallen"):
             trouble = "fallen"
             cause = f"the reward has fallen from {usual:.3g}: the updates did harm. Lower lr"
+        elif is_at_its_best and metrics.get("accuracy", 1) < 1 - NEARLY_ALL:
+            trouble = "gamed"
+            cause = "that is the best reward so far, yet the answers are wrong. Check the reward"
         elif metrics.get("accuracy", 0) > NEARLY_ALL or is_at_its_best:
             trouble = "solved"
             cause = "the model solves these prompts. To learn more it needs harder ones"

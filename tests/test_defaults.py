@@ -155,6 +155,7 @@ TIED = {"tied_groups": 1}
     [
         (TIED | {"reward": 0, "length_capped": 1}, "the updates did harm"),
         (TIED | {"reward": 1}, "solves these prompts"),
+        (TIED | {"reward": 1, "accuracy": 0}, "yet the answers are wrong"),
         (TIED | {"distinct": 1 / 8}, "the same text"),
         (TIED | {"length_capped": 1}, "max_new_tokens=256"),
         (TIED, "Check the reward"),
