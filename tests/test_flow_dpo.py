@@ -239,3 +239,8 @@ def test_a_diffusers_model_trains_through_the_plug_in(tmp_path):
         PeftModel.from_pretrained(base, cfg.folder / "final").velocity(*inputs),
         ours.velocity(*inputs),
     )
+
+
+def test_the_docs_example_file_trains(tmp_path):
+    run("flow_dpo", tmp_path, f"data={ROOT}/docs/examples/sounds.jsonl", "max_dropped=0")
+    assert (tmp_path / "final").is_dir()
