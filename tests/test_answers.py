@@ -312,12 +312,14 @@ def puzzles(count, *phrasings):
 COUNTDOWN = "Using the numbers {}, create an equation that equals {}. Show your work."
 GIVEN_AWAY = {
     "Countdown": puzzles(500, COUNTDOWN),
-    "one row": puzzles(1, COUNTDOWN),
+    "few rows": puzzles(4, COUNTDOWN),
     "several phrasings": puzzles(60, COUNTDOWN, "{1} from {0}?", "Numbers: {}\nTarget: {}"),
     "after an example": puzzles(30, "An equation that equals 5 is 2 + 3. " + COUNTDOWN),
     "messages": [([{"role": "user", "content": p}], f"{n}.0") for p, n in puzzles(9, COUNTDOWN)],
     "one target": [(f"Make 24 from {n}, {n + 1} and 2.", "24") for n in range(30)],
-    "words": [(f"Find a ladder from cold to {word}.", word) for word in ("warm", "cord", "bold")],
+    "words": [
+        (f"Find a ladder from cold to {word}.", word) for word in ("warm", "cord", "bold", "card")
+    ],
 }
 CITIES = ["Paris", "Rome", "Oslo", "Bern"]
 NOT_GIVEN_AWAY = {
@@ -327,6 +329,7 @@ NOT_GIVEN_AWAY = {
     "numbered labels": [(f"Text x{n}. Answer 0 or 1.", int(n == 3)) for n in range(40)],
     "options": [(f"Land {n}: {', '.join(CITIES)}?", CITIES[n % 4]) for n in range(40)],
     "the larger": [(f"Larger: {a} or {7 - a}?", max(a, 7 - a)) for a in range(8)],
+    "too few to tell": [("Which is even, 4 or 7?", 4)],
     "sums": [(f"What is {a} + {b}?", a + b) for a in range(4) for b in range(4)],
 }
 
