@@ -8,9 +8,9 @@ BIN = .venv/bin
 demo: .venv/.base
 	$(BIN)/python -m pip install --quiet -e ".[hf]"
 	$(BIN)/python sft.py model=HuggingFaceTB/SmolLM2-135M-Instruct data=docs/examples/times.csv \
-		system_prompt="Convert to 24-hour time." lora_rank=16 lr=1e-3 steps=25 out_dir=runs/sft
-	$(BIN)/python sft.py runs/sft mode=sample prompt="quarter after nine in the evening" max_new_tokens=16 weights=base
-	$(BIN)/python sft.py runs/sft mode=sample prompt="quarter after nine in the evening"
+		system_prompt="Convert to 24-hour time." lora_rank=16 lr=1e-3 out_dir=runs/times
+	$(BIN)/python sft.py runs/times mode=sample prompt="quarter after nine in the evening" max_new_tokens=16 weights=base
+	$(BIN)/python sft.py runs/times mode=sample prompt="quarter after nine in the evening"
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
