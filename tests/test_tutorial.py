@@ -14,9 +14,11 @@ def blocks(language):
 
 
 def test_the_quoted_code_is_the_scripts():
-    files = ["sft.py", "lm_dpo.py", "grpo.py", "docs/examples/time_reward.py"]
+    files = ["sft.py", "sft.py", "lm_dpo.py", "grpo.py", "grpo.py", "docs/examples/time_reward.py"]
     for file, quote in zip(files, blocks("python"), strict=True):
-        assert " ".join(quote.split()) in " ".join((ROOT / file).read_text().split())
+        source = map(str.strip, (ROOT / file).read_text().splitlines())
+        for line in quote.splitlines():
+            assert line in source, (file, line)  # `in` uses up the iterator, so the order counts
 
 
 @pytest.mark.slow
