@@ -33,7 +33,7 @@ for script, words in {jobs!r}.items():
     try:
         run_main(module.main, load_config(module.Config, words))
     except UserError as error:
-        print("stopped:", error)
+        print("stopped: " + str(error))
 import torch.distributed
 torch.distributed.destroy_process_group()
 """
@@ -147,7 +147,8 @@ for script, where, most, words in {jobs!r}:
     try:
         run_main(module.main, cfg)
     except Exception as error:
-        print(os.environ["RANK"], where, explain(error, module.Config), flush=True)
+        # One write, or the two ranks' words could be interleaved.
+        print(" ".join([os.environ["RANK"], where, explain(error, module.Config)]), flush=True)
 torch.distributed.destroy_process_group()
 """
 
