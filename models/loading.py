@@ -36,10 +36,10 @@ from .decoder import LM, Decoder, rope_settings
 from .devices import compute_dtype
 from .disk import read_json
 from .key_types import Positive, Training, Whole
-from .memory import CPU_MEMORY
 from .messages import UserError, first_line, say
 from .probe import probe
 from .ranks import world_size
+from .sampling_copy import has_room_for_a_copy
 from .scorers import is_classifier
 from .tokenizer import CharTokenizer, HFTokenizer, Tokenizer
 from .transformers_lm import TransformersLM
@@ -267,9 +267,8 @@ def store_as_published(model: Decoder, only_scores: bool) -> None:
     it with all its blocks. One that samples does it with attention alone, to make room for the
     sampler's copy, and not at all if it is too large to get such a copy.
     """
-    blocks = model.model.layers
-    gets_a_copy = sum(weight.nbytes for weight in blocks.parameters()) < CPU_MEMORY * 2 / 3
-    for name, weight in blocks.named_parameters():
+    gets_a_copy = has_room_for_a_copy(model)
+    for name, weight in model.model.layers.named_parameters():
         is_spare = only_scores or (gets_a_copy and ".self_attn." in name)
         if is_spare and not weight.requires_grad and torch.equal(weight.bfloat16().float(), weight):
             weight.data = weight.bfloat16()

@@ -76,10 +76,14 @@ class LoRA(nn.Module):
         # B A x is a sum of `rank` terms. Dividing by the rank keeps a larger one from also acting
         # as a larger learning rate. Alpha is then a plain knob for the adapter's strength.
         scale = self.alpha / self.rank
-        if y.dim() != 2:
-            return y + F.linear(low * scale, b)
-        # The same sum. For a matrix, addmm_ does it in one operation and with no new tensor.
-        return y.addmm_(low, b.T, alpha=scale)
+
+        # y + scale * low B^T. addmm does that in one operation, with no tensor for the product.
+        if y.dim() == 2:
+            return y.addmm_(low, b.T, alpha=scale)
+        # It takes only matrices. And this y may be a view, which autograd forbids us to overwrite.
+        y_rows = y.reshape(-1, y.size(-1))
+        low_rows = low.reshape(-1, self.rank)
+        return torch.addmm(y_rows, low_rows, b.T, alpha=scale).view_as(y)
 
     def masked_a(self) -> Tensor:
         """A, after dropout. Dropping input i is the same as zeroing column i of A."""

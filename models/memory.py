@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-CPU_MEMORY = 1536 << 20  # bytes to work in. More costs memory, and gains a CPU little speed
+CPU_MEMORY = 2 << 30  # bytes to work in. More costs memory, and gains a CPU little speed
 
 
 def spare_memory(device: torch.device) -> int:

@@ -21,20 +21,22 @@ def sampling_copy(model: LM) -> LM:
     """It shares all that it can with `model`. Without room for the rest, it is `model` itself."""
     if model.is_sharded or not model.is_flat:
         return model
-    dtype = model.compute_dtype
-    layers: Any = lora.linear_layers(model).values()
-    weights = sum(layer.weight.numel() for layer in layers if is_plain(layer))
-    room = spare_memory(model.device)
-    if model.device.type == "cuda":  # only there is it a hard limit, which the cache must fit too
-        room -= int(room * CACHE_SHARE)
-    if weights * dtype.itemsize > room:
+    if not has_room_for_a_copy(model):
         return model  # so large a model has large products as it is
     try:
-        return twin_of(model, dtype)
+        return twin_of(model, model.compute_dtype)
     except Exception as error:
         if is_out_of_memory(error):
             return model
         raise
+
+
+def has_room_for_a_copy(model: LM) -> bool:
+    """Do its blocks' matrices fit in the spare memory that the sampler's cache leaves?"""
+    layers: Any = lora.linear_layers(model).values()
+    weights = sum(layer.weight.numel() for layer in layers if is_plain(layer))
+    room = (1 - CACHE_SHARE) * spare_memory(model.device)
+    return weights * model.compute_dtype.itemsize <= room
 
 
 def is_plain(layer: nn.Module) -> bool:

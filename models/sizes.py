@@ -7,8 +7,10 @@ None of this changes a result by more than rounding.
 """
 
 import contextlib
+import itertools
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -136,7 +138,7 @@ def micro_batches(
     most_rows: int = MOST_TOKENS,
     most_tokens: int | None = None,  # by default, what fits
 ) -> Iterator[list[int]]:
-    """Cut the rows, in order, into forward passes. A row over the bound gets a pass to itself.
+    """Cut the rows, in order, into even forward passes. A row over the bound gets a pass to itself.
 
     Make each pass as it is yielded: `model.sizes.now` describes it, for `LM.recomputes` and for
     `shrink_pass`.
@@ -149,26 +151,45 @@ def micro_batches(
         most_tokens = tokens_in_a_pass(model)
         for_a_reply = int(cost.row / cost.token)
         most_kept = min(most_kept, PASS_SHARE * usable_memory(model.device) / cost.token)
-    bound = min(most_tokens or FEWEST_TOKENS, model.sizes.most_tokens)
+    bound = int(min(most_tokens or FEWEST_TOKENS, model.sizes.most_tokens))
 
-    batches: list[list[int]] = []
-    tokens: list[int] = []  # in each
-    for i, (prompt, *replies) in rows.items():
-        alone = added = lengths[i] + for_a_reply * len(replies)
-        if batches and model.is_flat and prompt == rows[batches[-1][-1]][0]:
-            added -= len(prompt) - len(prompt) // KEYS_IN_A_TOKEN  # it copies only keys and values
+    alone = [lengths[i] + for_a_reply * len(replies) for i, (_, *replies) in rows.items()]
+    added = list(alone)  # what a row costs in a pass that holds the row before it
+    prompts = [prompt for prompt, *_ in rows.values()]
+    for n, prompt in enumerate(prompts):
+        if n > 0 and model.is_flat and prompt == prompts[n - 1]:
+            added[n] -= len(prompt) - len(prompt) // KEYS_IN_A_TOKEN  # it copies keys and values
 
-        if batches and len(batches[-1]) < most_rows and tokens[-1] + added <= bound:
-            batches[-1].append(i)
-            tokens[-1] += added
-        else:
-            batches.append([i])
-            tokens.append(alone)
-
-    for batch, count in zip(batches, tokens, strict=True):
-        model.sizes.now = Pass(len(batch), count, recomputes=count > most_kept)
-        yield batch
+    numbers = iter(rows)
+    for one in even_passes(alone, added, most_rows, bound):
+        model.sizes.now = one._replace(recomputes=one.tokens > most_kept)
+        yield list(itertools.islice(numbers, one.rows))
     model.sizes.now = Pass()
+
+
+def even_passes(alone: list[int], added: list[int], most_rows: int, most_tokens: int) -> list[Pass]:
+    """As few passes as the bounds allow, with the largest of them as small as it can be.
+
+    Two groups of 500 tokens under a bound of 800 are cut into 500 and 500. Filling the first pass
+    would keep 800 in memory, and make the second pass read its group's prompt again.
+    """
+
+    def filled_to(bound: int) -> list[Pass]:
+        rows: list[int] = []  # in each pass
+        tokens: list[int] = []
+        for as_first, as_next in zip(alone, added, strict=True):
+            if rows and rows[-1] < most_rows and tokens[-1] + as_next <= bound:
+                rows[-1] += 1
+                tokens[-1] += as_next
+            else:
+                rows.append(1)
+                tokens.append(as_first)
+        return list(map(Pass, rows, tokens))
+
+    fewest = len(filled_to(most_tokens))
+    # A higher bound never needs more passes, so a binary search finds the lowest that is enough.
+    lowest = bisect_left(range(most_tokens), True, key=lambda n: len(filled_to(n)) == fewest)
+    return filled_to(lowest)
 
 
 def cache_bytes(model: Any, rows: int, length: int) -> float:

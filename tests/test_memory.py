@@ -1,5 +1,7 @@
 """Sizes are measured, and running out of memory loses neither the run nor the step's gradient."""
 
+import itertools
+import random
 import sys
 import weakref
 from unittest import mock
@@ -46,7 +48,41 @@ def test_a_pass_is_bounded_by_rows_and_tokens_and_pays_for_a_prompt_once():
     assert cut(table, 8, 24) == [[0, 1], [2], [3], [4], [5]]
     assert cut(table, 8, 40) == [[0, 1, 2, 3], [4], [5]]
     assert cut(table, 8, 40, is_flat=False) == [[0, 1], [2, 3], [4], [5]]  # it shares nothing
-    assert cut([([1] * 160, [0])] * 4, 8, 183) == [[0, 1, 2], [3]]  # 161, and 11 for each copy
+    assert cut([([1] * 160, [0])] * 4, 8, 183) == [[0, 1], [2, 3]]
+    assert cut([([1] * 160, [0])] * 3, 8, 183) == [[0, 1, 2]]  # 161, and 11 for each copy
+    assert cut([([1] * 160, [0])] * 3, 8, 182) == [[0, 1], [2]]
+
+
+def test_two_groups_that_need_two_passes_get_one_each():
+    table = [([1] * 10, [0] * 20)] * 4 + [([2] * 10, [0] * 20)] * 4  # 90 tokens a group
+    assert cut(table, 8, 179) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert cut(table, 8, 180) == [[0, 1, 2, 3, 4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_cut_has_fewer_passes_or_as_many_with_a_smaller_largest(seed):
+    dice = random.Random(seed)
+    prompts = sorted([dice.randint(1, 3)] * 8 for _ in range(8))
+    table = [(prompt, [0] * dice.randint(1, 12)) for prompt in prompts]
+    most_rows, most_tokens = dice.randint(2, 8), dice.randint(20, 70)
+
+    def size(rows):
+        return 8 * len({prompts[i][0] for i in rows}) + sum(len(table[i][1]) for i in rows)
+
+    def fits(passes):
+        return all(len(rows) <= most_rows and size(rows) <= most_tokens for rows in passes)
+
+    def cost(passes):
+        return len(passes), max(map(size, passes))
+
+    every_cut = [
+        [range(*ends) for ends in itertools.pairwise([0, *places, 8])]
+        for count in range(8)
+        for places in itertools.combinations(range(1, 8), count)
+    ]
+    ours = cut(table, most_rows, most_tokens)
+    assert list(itertools.chain(*ours)) == list(range(8)) and fits(ours)
+    assert cost(ours) == min(map(cost, filter(fits, every_cut)))
 
 
 def test_a_long_row_is_kept_apart():
@@ -96,7 +132,7 @@ def test_the_default_pass_keeps_about_its_budget(name, checkpoint, tmp_path, mon
     monkeypatch.setattr(memory, "CPU_MEMORY", int(budget / sizes.PASS_SHARE))
     long = [(tokens(150, seed), tokens(250)) for seed in range(12)]
     assert 0.6 * budget < kept_by_the_largest_pass(model, long) < 1.1 * budget
-    short = [(tokens(6, seed), tokens(3)) for seed in range(600)]  # less than a chunk each
+    short = [(tokens(6, seed), tokens(3)) for seed in range(3000)]  # less than a chunk each
     assert 0.5 * budget < kept_by_the_largest_pass(model, short) < 1.2 * budget
 
 
