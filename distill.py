@@ -205,11 +205,14 @@ def grade(
     all_ends = sorted({*ends, *setup.teacher_ends})
     if len(all_ends) > 1:
         rows = [i for i, one in enumerate(completions) if one.ids[-1] in ends]
-        to_end = last_logprobs(cfg, teacher, [known[i] for i in rows], all_ends).logsumexp(dim=1)
-        shares = last_logprobs(cfg, student, [completions[i] for i in rows], ends).log_softmax(1)
+        by_teacher = last_logprobs(cfg, teacher, [known[i] for i in rows], all_ends)
+        by_student = last_logprobs(cfg, student, [completions[i] for i in rows], ends)
+        to_end = by_teacher.logsumexp(dim=1)  # log p_teacher(any end)
+        shares = by_student.log_softmax(dim=1)  # log p_student(this end, given that it ends)
         for n, i in enumerate(rows):
             ids = completions[i].ids
-            logp[i, len(ids) - 1] = to_end[n] + shares[n, ends.index(ids[-1])]
+            its_end = ends.index(ids[-1])
+            logp[i, len(ids) - 1] = to_end[n] + shares[n, its_end]
     return logp
 
 
@@ -265,9 +268,7 @@ def evaluate(
     metrics = averages(records) | errors
     del metrics["teacher_kl"]  # that of the report is a mean over tokens, and not over rows
     kl = sum(sums) / tokens
-    pulls = [
-        (total - kl * one["tokens"]) / tokens for total, one in zip(sums, records, strict=True)
-    ]
+    pulls = [(one["teacher_kl"] - kl) * one["tokens"] / tokens for one in records]
     if len(setup.held_out) > 1:
         by_prompt = common.batches(pulls, cfg.eval_samples)
         metrics["teacher_kl_se"] = common.error_of(list(map(sum, by_prompt)))

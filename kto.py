@@ -211,8 +211,9 @@ def mismatched(rows: list[Example], max_length: int) -> list[Example]:
     others = []
     for i, row in enumerate(rows):
         [reply] = rows[i - 1].replies
+        [mask] = rows[i - 1].masks
         room = max_length - len(row.prompt_ids)
-        others.append(Example(row.prompt_ids, [reply[:room]]))
+        others.append(Example(row.prompt_ids, [reply[:room]], loss_masks=[mask[:room]]))
     return others
 
 

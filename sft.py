@@ -42,6 +42,7 @@ training loss still falls, the model has begun to learn your rows by heart, and 
 Read `sft_loss`, then `train`. Shapes: B rows in a micro-batch, T tokens, V vocabulary.
 """
 
+import copy
 import math
 import os
 from collections.abc import Sequence
@@ -322,7 +323,11 @@ def read_chats(cfg: Config, job: LanguageJob) -> Data:
         reader.lines_as = "prompt"  # otherwise a line of plain text is text to learn
     data = job.read(reader)
     data.check_columns()
-    job.show_first_row(data.train)
+    if cfg.mode == "train":  # show the mask that the loss will use
+        first = copy.copy(data.train[0])
+        first.prompt_ids, reply, first.taught = with_loss_mask(as_chat(first))
+        first.replies = [reply]
+        job.show_first_row([first])
     return data
 
 

@@ -6,8 +6,10 @@ An entry of the cache is a folder, named by a hash of all that decided its conte
     index.npy     for each row, four numbers: where its line starts, and hashes of its problem, of
                   the same chat one reply earlier, and of its kind. Rows of one kind have the same
                   source, the same columns and the same fate
+    within.npy    for each reply within a row's prompt, two numbers: where the row's line starts,
+                  and the hash of the prompt that this reply answered
 
-The index alone is enough to hold rows out, to count what was dropped, and to find an example.
+Those numbers are enough to hold rows out, to count what was dropped, and to find an example.
 cache_folders.py keeps the cache within its size.
 """
 
@@ -31,6 +33,7 @@ import numpy as np
 from plainloop.common import gather, shard
 from plainloop.inputs import cache_folders
 from plainloop.inputs.chat_messages import as_messages
+from plainloop.inputs.prompt_hashes import hashed, prompts_within
 from plainloop.inputs.row import Dropped, Row
 from plainloop.models import disk
 from plainloop.models.messages import UserError, progress
@@ -41,10 +44,6 @@ Check = Callable[[Row], Any]  # raises Dropped for a row that fails it
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
 NO_PROBLEM = -1  # for a row in which no prompt could be found
 CHUNK = 64  # rows that each rank encodes before they are gathered
-
-
-def hashed(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
 def earlier_prompt(row: Row) -> Any:
@@ -58,7 +57,7 @@ def earlier_prompt(row: Row) -> Any:
 
 
 def hashes(row: Row, same: Key) -> list[int]:
-    columns = [list(row), list(filter(row.first, row)), row.unread]
+    columns = [list(row), list(filter(row.first, row)), row.unread, row.unread_media]
     fate = [row.notes, row.faults, row.dropped, row.cut_to, len(row.replies)]
     kind = hashed(str([columns, fate, row.source]))
     if "prompt" not in row:
@@ -83,15 +82,17 @@ def objection(check: Check, row: Row) -> str:
 class Table(Sequence[Row]):
     """A list of rows that holds only an index. `read` gives the row at a place."""
 
-    def __init__(self, read: Callable[[int], Row], index: np.ndarray) -> None:
+    def __init__(self, read: Callable[[int], Row], index: np.ndarray, within: Any = ()) -> None:
         self.read = read
         self.index: Any = index
+        self.within = np.asarray(within, np.int64).reshape(-1, 2)  # it may cover other rows too
 
     @classmethod
     def of(cls, rows: Sequence[Row], same: Key) -> "Table":
         """Of rows that are in memory already."""
         index = [[place, *hashes(row, same)] for place, row in enumerate(rows)]
-        return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, len(COLUMNS)))
+        within = [[place, one] for place, row in enumerate(rows) for one in prompts_within(row)]
+        return cls(rows.__getitem__, np.array(index, np.int64).reshape(-1, len(COLUMNS)), within)
 
     @classmethod
     def joined(cls, sources: dict[str, "Table"]) -> "Table":
@@ -107,10 +108,12 @@ class Table(Sequence[Row]):
             return row
 
         indexes = [np.array(table.index) for table in sources.values()]
-        for number, index in enumerate(indexes):
+        withins = [np.array(table.within) for table in sources.values()]
+        for number, (index, within) in enumerate(zip(indexes, withins, strict=True)):
             index[:, PLACE] = index[:, PLACE] * len(names) + number
+            within[:, PLACE] = within[:, PLACE] * len(names) + number
             index[:, KIND] += number
-        return cls(read, np.concatenate(indexes))
+        return cls(read, np.concatenate(indexes), np.concatenate(withins))
 
     def by_source(self) -> dict[str, "Table"]:
         """The reverse. Rows that were never joined to others are under ""."""
@@ -127,8 +130,16 @@ class Table(Sequence[Row]):
     def __getitem__(self, which: Any) -> Any:
         """A number gives a row. A slice or a mask gives a smaller table."""
         if isinstance(which, slice | np.ndarray):
-            return Table(self.read, self.index[which])
+            return Table(self.read, self.index[which], self.within)
         return self.read(int(self.index[which, PLACE]))
+
+    def prompts_within(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each reply within a row's prompt, in order: the row's number and what it answered."""
+        places = self.index[:, PLACE]
+        own = self.within[np.isin(self.within[:, PLACE], places)]
+        order = np.argsort(places)
+        numbers = order[np.searchsorted(places, own[:, PLACE], sorter=order)]
+        return numbers, own[:, PROBLEM]
 
     def kinds(self) -> list[tuple[Row, np.ndarray]]:
         """For each kind of row, in the file's order: the first such row, and all their numbers."""
@@ -197,6 +208,7 @@ def opened(folder: Path) -> Table | None:
         with cache_folders.in_use(folder, "rb") as file:
             text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         index = np.load(folder / "index.npy", mmap_mode="r")
+        within = np.load(folder / "within.npy")
     except (OSError, ValueError, EOFError):
         return None
     last_row_ends = text.find(b"\n", int(index[-1, PLACE]))
@@ -206,20 +218,20 @@ def opened(folder: Path) -> Table | None:
     def read(start: int) -> Row:
         return Row.from_line(text[start : text.find(b"\n", start)])
 
-    return Table(read, index)
+    return Table(read, index, within)
 
 
 def encoded_together(
     rows: Iterator[Row], prepare: Callable[[Row], Row], same: Key
 ) -> Iterator[Any]:
-    """[line, its hashes...] for every row in order, on every rank."""
+    """[line, its hashes, the prompts within it] for every row in order, on every rank."""
     chunks = iter(lambda: list(itertools.islice(rows, CHUNK * world_size())), [])
     for chunk in progress(chunks, f"encoding rows, {CHUNK * world_size()} at a time"):
         mine: list[Any] = []
         try:
             for i in shard(len(chunk)):
                 row = prepare(chunk[i])
-                mine.append([row.as_line(), *hashes(row, same)])
+                mine.append([row.as_line(), hashes(row, same), prompts_within(row)])
         except UserError as error:  # all ranks must name the same row: the first that is bad
             mine.append(str(error))
         for entry in gather(mine):
@@ -233,11 +245,16 @@ def write(folder: Path, lines: Iterator[Any]) -> None:
     try:
         with cache_folders.scratch() as scratch:
             index = array("q")
+            within = array("q")
             with (scratch / cache_folders.ROWS).open("wb") as file:
-                for line, *its_hashes in lines:
-                    index.extend([file.tell(), *its_hashes])
+                for line, its_hashes, its_prompts in lines:
+                    place = file.tell()
+                    index.extend([place, *its_hashes])
+                    for prompt in its_prompts:
+                        within.extend([place, prompt])
                     file.write(line.encode())
             np.save(scratch / "index.npy", np.asarray(index).reshape(-1, len(COLUMNS)))
+            np.save(scratch / "within.npy", np.asarray(within))
             for path in scratch.iterdir():
                 disk.flush(path)
             if folder.exists() and opened(folder) is None:

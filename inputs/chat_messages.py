@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 from plainloop.inputs.row import Dropped, Row, parse_literal
-from plainloop.models.tokenizer import Message, Messages, said
+from plainloop.models.chat import Message, Messages, said
 
 # A bracket may just open a prompt, as in "[INST] ...", and a reply may be any JSON. So in a column
 # that may be plain text, only what opens like  [{"role": ...  and names a role counts as messages.
@@ -36,6 +36,8 @@ ROLES = {
 CALL_ROLES = ("function_call", "tool_call")
 # The fields by which datasets say whether a turn is in the loss. We keep it as `weight`.
 TURN_FLAGS = "weight loss loss_mask step_loss_mask calculate_loss train training trainable".split()
+YES = ("1", "true")
+NO = ("0", "false")
 LIKE_A_FLAG = re.compile("mask|skip|train|loss|learn|weight|ignore")
 
 
@@ -90,7 +92,7 @@ def as_calling_turn(row: Row, reply: Any) -> Messages:
 
 
 def read_dialogue(row: Row, column: str, value: Any) -> Any:
-    """The same for a value that was found in that column."""
+    """A value from this column, as text or as chat messages."""
     if isinstance(value, str):
         return value
     try:
@@ -148,8 +150,11 @@ def read_message(row: Row, turn: Any) -> Message:
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = read_calls(calls)
         content = content or ""
-    for name in row.ignored:
-        message.pop(name, None)
+    # ignore_columns=[weight] may be meant for the row's column. A turn at 0 stays out of the loss.
+    for name in message.keys() & row.ignored:
+        is_marked_0 = name in TURN_FLAGS and flag_in(message, name) in NO
+        if not is_marked_0 or not row.takes_rule(f"a turn's {name} of 0 is now followed"):
+            del message[name]
     if not isinstance(role, str) or content is None:
         raise Dropped("must be text, or a list of messages that each have a role and content")
     role = ROLES.get(role.lower(), role.lower())
@@ -158,16 +163,20 @@ def read_message(row: Row, turn: Any) -> Message:
     return message | said(role, read_content(content, role))
 
 
+def flag_in(message: Message, name: str) -> str:
+    return str(message.get(name)).lower().removesuffix(".0")
+
+
 def read_flags(row: Row, message: Message) -> None:
     """Set `weight` to 0 on a turn that is not in the loss. An unreadable mark is a fault."""
     for name in list(filter(LIKE_A_FLAG.search, message)):
-        value = str(message[name]).lower().removesuffix(".0")
-        if name not in TURN_FLAGS or value not in ("0", "1", "false", "true"):
+        value = flag_in(message, name)
+        if name not in TURN_FLAGS or value not in YES + NO:
             row.faults.append(
                 f"a turn has a {name} that we cannot follow. Keep a turn out of the loss "
                 f'with "weight": 0, or set ignore_columns=[{name}]'
             )
-        elif value in ("0", "false"):
+        elif value in NO:
             message["weight"] = 0
 
 

@@ -18,16 +18,24 @@ any other layout the user names the columns: see column_templates.py.
 
 import contextlib
 import copy
+import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from plainloop.inputs.chat_messages import as_list, as_messages, template_columns, text_or_messages
+from plainloop.inputs.chat_messages import (
+    as_list,
+    as_messages,
+    read_dialogue,
+    template_columns,
+    text_or_messages,
+)
 from plainloop.inputs.column_templates import KEY_OF, ColumnKeys, apply_keys
 from plainloop.inputs.row import Dropped, Row, column_name, parse_literal
+from plainloop.models.chat import Messages, is_only_text, said, split_reasoning
 from plainloop.models.messages import UserError, nearest
-from plainloop.models.tokenizer import Messages, said, split_reasoning
 
 DIALOGUE_COLUMNS = ("messages", "conversations")
 QUESTION_COLUMNS = ("prompt", "question", "problem", "instruction", "query", *DIALOGUE_COLUMNS)
@@ -40,6 +48,7 @@ JUDGED_COLUMNS = ("completion", "response", "output")
 VERDICT_COLUMNS = ("label", "kto_tag")
 GOOD = ("true", "1", "yes", "good")
 BAD = ("false", "0", "no", "bad")
+MEDIA_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|wav|flac)\b['\"\]} ]*$", re.I)
 
 Form = dict[str, Any]
 
@@ -134,6 +143,8 @@ class FileLayout:
         if row.dropped:
             return row
         row.unread = [name for name in row if name not in self.reads and row.first(name)]
+        if media := [name for name in row.unread if MEDIA_FILE.search(str(row[name]))]:
+            row.unread_media = media
         try:
             apply_keys(self.keys, row)
             row.put(**self.layout.convert(row))
@@ -195,15 +206,17 @@ def prompt_layout(columns: Columns, if_blank: Messages | None = None) -> Layout:
 
     def convert(row: Row) -> Form:
         prompt = read_prompt(row, question)
-        if if_blank and not prompt:
+        if not if_blank:
+            prompt = not_blank(row, question, prompt)
+        elif not prompt:
             prompt = with_system(row, copy.deepcopy(if_blank))
-        form = {"prompt": not_blank(row, question, prompt)}
+        form = {"prompt": prompt}
         if row.first(*JUDGED_COLUMNS):
             check_verdict(row, verdicts)
         if answer:
             form["answer"] = read_answer(row, answer)
         elif ends_in_answer and row.first("completion"):
-            form["answer"] = spoken_part(row["completion"])
+            form["answer"] = spoken_part(row, "completion")
         return form
 
     return Layout("prompt", sources, convert)
@@ -240,19 +253,28 @@ def whole_dialogue(row: Row, column: str) -> Any:
         return ""
     after = list(filter(row.first, AFTER_INSTRUCTION)) if column == "instruction" else []
     if isinstance(dialogue, str):
-        dialogue = "\n\n".join([dialogue, *(str(row[name]) for name in after)])
+        dialogue = "\n\n".join([dialogue, *(as_words(row, row[name]) for name in after)])
         dialogue = with_history(row, dialogue)
     elif after:
         row.faults.append(
             f"{column} is a list of messages, so the model would not see {after[0]}. "
             f"To do without, set ignore_columns=[{after[0]}]"
         )
-    elif column not in DIALOGUE_COLUMNS and row.first("history"):
+    elif row.first("history"):
         row.faults.append(
             f"{column} is a list of messages, so the model would not see history. "
             "To do without, set ignore_columns=[history]"
         )
     return with_system(row, dialogue)
+
+
+def as_words(row: Row, value: Any) -> str:
+    """A list or a mapping is shown to the model as JSON, and not as Python would print it."""
+    if isinstance(value, list | dict) and row.takes_rule(
+        "a list or a mapping is now shown as JSON"
+    ):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
 
 
 def check_other_tools(row: Row) -> None:
@@ -273,15 +295,17 @@ def read_prompt(row: Row, column: str) -> Any:
     is_conversation = column in DIALOGUE_COLUMNS and isinstance(prompt, list)
     if is_conversation and prompt[-1]["role"] == "assistant":
         reply = prompt.pop()
-        is_plain = reply.keys() == {"role", "content"}  # with no tool call or reasoning field
         if not row.first("completion"):
-            row.put(completion=reply["content"] if is_plain else [reply])
+            row.put(completion=reply["content"] if is_only_text(reply) else [reply])
     return prompt
 
 
 def not_blank(row: Row, column: str, prompt: str | Messages) -> str | Messages:
     if not prompt or (isinstance(prompt, str) and not prompt.strip()):
         raise row.unusable(f"no prompt: {column} is empty")
+    questions = [turn["content"] for turn in as_messages(prompt) if turn["role"] == "user"]
+    if questions and not any(map(str.strip, questions)):
+        row.faults.append(f"no prompt: {column} has no text of the user's")
     return prompt
 
 
@@ -296,13 +320,23 @@ def with_history(row: Row, question: str) -> str | Messages:
     for turn in as_list(row.decoded("history")):
         if not isinstance(turn, list) or len(turn) != 2:
             raise row.unusable("history must be a list of [question, reply] pairs", str(turn))
-        earlier += [said("user", str(turn[0])), said("assistant", str(turn[1]))]
+        if None in turn:
+            row.faults.append("a question or a reply in history is null")
+        asked, replied = [as_words(row, part) for part in turn]
+        earlier += [said("user", asked), said("assistant", replied)]
     return earlier + as_messages(question) if earlier else question
 
 
 def system_text(row: Row) -> str:
-    text = row.get(row.first(*SYSTEM_COLUMNS))
-    return text if isinstance(text, str) else ""
+    """The row's system column. Like a message's content, it may be a list of parts of text."""
+    column = row.first(*SYSTEM_COLUMNS)
+    content = row[column] if column else ""
+    if isinstance(content, str):
+        return content
+    if not row.takes_rule(f"{column} is no string, and is now read even so"):
+        return ""
+    [message] = read_dialogue(row, column, said("system", content))
+    return message["content"]
 
 
 def with_system(row: Row, prompt: str | Messages) -> str | Messages:
@@ -348,10 +382,14 @@ def verls_answer(row: Row) -> Any:
     return judge.get("ground_truth") if isinstance(judge, dict) else None
 
 
-def spoken_part(reply: Any) -> Any:
-    """A reply that is a list of messages, without its reasoning."""
-    is_messages = isinstance(reply, list) and isinstance(reply[-1], dict)
-    return split_reasoning(reply[-1])[1] if is_messages else reply
+def spoken_part(row: Row, column: str) -> Any:
+    """A column's value. Of a list of messages, the last one's text without its reasoning."""
+    reply = row[column]
+    if not isinstance(reply, list) or not isinstance(reply[-1], dict):
+        return reply
+    [last] = read_dialogue(row, column, reply[-1])
+    _, words = split_reasoning(last)
+    return words
 
 
 def verdict_in(row: Row, column: str) -> str:

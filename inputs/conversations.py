@@ -19,16 +19,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from plainloop.models.tokenizer import (
-    MARK,
+from plainloop.models.chat import (
     REASONING_FIELDS,
     Arguments,
     Message,
     Messages,
-    Tokenizer,
+    is_only_text,
     said,
     split_reasoning,
+    without_opening,
 )
+from plainloop.models.chat_template import MARK
+from plainloop.models.tokenizer import Tokenizer
 
 SLOT = "\ufdd2" * 2  # stands for a message's text. Like the MARK, no real text has it
 
@@ -63,7 +65,7 @@ def read_and_taught(tokenizer: Tokenizer, messages: Messages, arguments: Argumen
     contents = [message["content"] for message in messages]
     words = "".join(contents)
     has_thoughts = any(tag in words for tag in [*tokenizer.thought_tags, "think>"])
-    is_plain = all(len(message) == 2 for message in messages) and "tools" not in arguments
+    is_plain = all(map(is_only_text, messages)) and "tools" not in arguments
     if is_plain and not has_thoughts:
         roles = tuple(message["role"] for message in messages)
         pieces = []
@@ -76,7 +78,7 @@ def read_and_taught(tokenizer: Tokenizer, messages: Messages, arguments: Argumen
 
 @functools.lru_cache(maxsize=256)
 def layout(tokenizer: Tokenizer, roles: tuple[str, ...], arguments: str) -> list[list[str]]:
-    """The pieces of such a conversation, cut where its texts go. None if one has no place."""
+    """The pieces of such a conversation, cut where its texts go. [] if one has no place."""
     pieces = by_marks(tokenizer, [said(role, SLOT) for role in roles], json.loads(arguments))
     is_whole = "".join(pieces).count(SLOT) == len(roles)
     return [piece.split(SLOT) for piece in pieces if is_whole]
@@ -192,7 +194,8 @@ def keeps_thought(tokenizer: Tokenizer, message: Message, text: str) -> bool:
     """Is the message's reasoning, if it has any, in this rendering of it?"""
     thought, _ = split_reasoning(message, tokenizer.thought_tags)
     is_closed = "</think>" in text or tokenizer.thought_tags[1] in text
-    return (thought in text and is_closed) or not (thought or "</think>" in message["content"])
+    has_thought = bool(thought) or "</think>" in message["content"]
+    return not has_thought or (thought in text and is_closed)
 
 
 def with_thought(
@@ -219,5 +222,5 @@ def with_thought(
     stand_in = {key: last[key] for key in last.keys() - REASONING_FIELDS} | {"content": MARK}
     *_, before, after = tokenizer.render([*earlier, stand_in], False, arguments).split(MARK)
     if opened.rstrip().endswith(opening):
-        return opened + reply.lstrip().removeprefix(opening).lstrip("\n") + after
+        return opened + without_opening(reply, opening) + after
     return before + reply + after

@@ -24,6 +24,7 @@ from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
 from plainloop.inputs.locations import check_sources, each, files_named, fingerprint
+from plainloop.inputs.prompt_hashes import prompt_key, question_key
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.source import Source
 from plainloop.inputs.splits import (
@@ -31,8 +32,7 @@ from plainloop.inputs.splits import (
     hold_out_by_place,
     is_among,
     problems_of,
-    prompt_key,
-    question_key,
+    prompts_in,
     with_chats_joined,
 )
 from plainloop.models.key_types import Names
@@ -124,7 +124,7 @@ class Data:
             self.test = list(test.usable())
         # A chat's later turns count too, which the split has joined to its first.
         own = self.unjoined[np.isin(self.unjoined.index[:, PLACE], train.index[:, PLACE])]
-        self.seen = np.union1d(self.keys.seen, np.union1d(problems_of(train), problems_of(own)))
+        self.seen = np.union1d(self.keys.seen, np.union1d(problems_of(train), prompts_in(own)))
         self.train = train.usable()
         self.held_out = list(held_out.usable())
         self.announce()
@@ -209,7 +209,7 @@ class Data:
         name = KEYS[split] if self.keys.names[split] else f"the task's {split} rows"
         if self.reader.varies and not self.keys.names[split]:
             return held
-        is_seen = is_among(held, train) | np.isin(held.index[:, PROBLEM], self.keys.seen)
+        is_seen = np.isin(held.index[:, PROBLEM], np.union1d(prompts_in(train), self.keys.seen))
         seen = len(problems_of(held[is_seen]))
         if seen == 0 or self.only_asks:
             return held
@@ -377,26 +377,25 @@ class Data:
             self.check_columns_of(source, also_read)
 
     def check_columns_of(self, source: str, also_read: Collection[str]) -> None:
-        unread: dict[str, Row] = {}  # with the first row that has each
-        for row in [row for row in self.examples if row.source == source]:
-            read = {*also_read, *map(row.spelled.get, also_read)}
-            for name in row.unread:
-                if name not in read:
-                    unread.setdefault(name, row)
-
         has_template = bool(self.columns.prompt_template)
-        faults = {name: unread_fault(row, name, has_template) for name, row in unread.items()}
-        faults = {name: fault for name, fault in faults.items() if fault}
+
+        def unread_in(row: Row) -> list[str]:
+            read = {*also_read, *map(row.spelled.get, also_read)}
+            return [name for name in row.unread if name not in read and row.source == source]
 
         def why(row: Row) -> str:
-            own = row.unread if row.source == source else ()
-            return next((faults[name] for name in own if name in faults), "")
+            faults = [unread_fault(row, name, has_template) for name in unread_in(row)]
+            return next(filter(None, faults), "")
 
         if self.keys.predates_row_rules:
-            self.differences += [f"{unread[name].where}: {faults[name]}" for name in faults]
+            self.differences += [f"{row.where}: {why(row)}" for row in self.examples if why(row)]
         else:
             self.drop(why)
-            unread = {name: row for name, row in unread.items() if name not in faults}
+
+        unread: dict[str, Row] = {}  # with the first row that has each
+        for row in self.examples:
+            for name in unread_in(row):
+                unread.setdefault(name, row)
         if unread:
             warn(
                 f"{unread[min(unread)].where}: nothing reads the column "

@@ -14,7 +14,7 @@ def encode_pair(encoder: Encoder, row: Row, as_text: bool = False) -> None:
     """The row's `replies` become the chosen and the rejected one.
 
     `as_text` passes over the ids that they were sampled as. A reward model will be asked about
-    text, so it must learn at the token where such text ends.
+    text, so it must learn at the token where such text ends. It scores a whole reply, with no mask.
     """
     if row["chosen"] == row["rejected"]:
         raise Dropped("chosen equals rejected")
@@ -24,7 +24,7 @@ def encode_pair(encoder: Encoder, row: Row, as_text: bool = False) -> None:
         row.replies = sampled
         encoder.cut(row)
     else:
-        encoder.finished(row, [row["chosen"], row["rejected"]])
+        encoder.finished(row, [row["chosen"], row["rejected"]], uses_loss_masks=not as_text)
     if not all(row.replies) or row.replies[0] == row.replies[1]:
         raise Dropped(f"the replies do not differ within {encoder.bound}")
 
@@ -58,6 +58,7 @@ def unpaired(rows: Table) -> Table:
         row = copy.copy(rows[number])
         if len(row.replies) == 2:
             row.replies = [row.replies[side]]
+            row.loss_masks = row.loss_masks[side : side + 1]
             row["label"] = side == 0
         return row
 

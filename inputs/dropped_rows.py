@@ -1,7 +1,6 @@
 """A row that cannot be used as written is dropped and counted. Too many of them refuse the file."""
 
 import math
-import re
 from collections import Counter
 
 from plainloop.inputs.cache import Table
@@ -13,7 +12,6 @@ from plainloop.models.messages import UserError, warn
 PART_OF_THE_QUESTION = "context contexts input passage choices options".split()
 PART_OF_THE_LOSS = "weight loss_mask".split()
 MEDIA_COLUMNS = "image images video videos audio audios".split()
-MEDIA_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|wav|flac)\b['\"\]} ]*$", re.I)
 
 
 class Tally:
@@ -75,7 +73,7 @@ def place_of(row: Row) -> str:
 def unread_fault(row: Row, name: str, has_template: bool) -> str:
     """Why leaving this column out would teach the wrong thing. "" if it would not."""
     do_without = f"To do without, set ignore_columns=[{name}]"
-    if name in MEDIA_COLUMNS or MEDIA_FILE.search(str(row.get(name))):
+    if name in MEDIA_COLUMNS or name in row.unread_media:
         return f"the model reads only text, so it would not see the column {name}. {do_without}"
     if name in PART_OF_THE_LOSS:
         return f"the column {name} has no effect on these rows in this script. {do_without}"

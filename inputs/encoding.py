@@ -16,20 +16,24 @@ from plainloop.inputs.chat_messages import as_messages, reply_in, template_colum
 from plainloop.inputs.column_layouts import system_text
 from plainloop.inputs.column_templates import fill
 from plainloop.inputs.conversations import is_taught, read_and_taught, shared_length
+from plainloop.inputs.examples import as_example
 from plainloop.inputs.row import Dropped, Row
-from plainloop.models.key_types import Sampling, Shaping
-from plainloop.models.messages import say
-from plainloop.models.tokenizer import (
+from plainloop.models.chat import (
     Arguments,
     Message,
     Messages,
-    Tokenizer,
+    is_only_text,
     said,
     split_reasoning,
     split_reply_start,
+    without_opening,
 )
+from plainloop.models.key_types import Sampling, Shaping
+from plainloop.models.messages import say
+from plainloop.models.tokenizer import Tokenizer
 
 SHOWN = 400  # characters from each end of a long stretch of the first row
+NOW_ONLY_READ = "a turn in a reply that the assistant does not write is now out of the loss"
 
 
 @dataclass
@@ -143,6 +147,11 @@ class Encoder:
         arguments = self.arguments(row)
         turns = as_messages(reply, "assistant")
         if isinstance(prompt, str) and not any("tool_calls" in turn for turn in turns):
+            if not all(map(is_taught, turns)):
+                row.faults.append(
+                    "the reply has a turn that is only read, but the prompt is plain text, which "
+                    "has no turns. Save the prompt as messages, or set chat=true"
+                )
             words = self.following(prompt, "".join(turn["content"] for turn in turns))
             guarded = tokenizer.as_text(words, is_reply=True)
             if guarded != words and row.takes_rule("a special token in the reply now stays text"):
@@ -161,7 +170,9 @@ class Encoder:
         self.check_rendering(row, messages + turns, arguments, "".join(pieces))
         return tokenizer.tokenize(pieces, is_whole=bool(tokenizer.template))
 
-    def finished(self, row: Row, replies: Sequence[str | Messages]) -> None:
+    def finished(
+        self, row: Row, replies: Sequence[str | Messages], uses_loss_masks: bool = True
+    ) -> None:
         """Set the row's `prompt_ids` and its `replies`: one, or a pair. A long reply is cut."""
         if not row["prompt"]:
             raise Dropped("there is no prompt")
@@ -170,14 +181,20 @@ class Encoder:
                 raise Dropped("a reply is empty")
             check_turns(row, as_messages(reply))
         self.prompt(row)
-        wholes = [self.with_reply(row, reply)[0] for reply in replies]
+        wholes, masks = zip(*[self.with_reply(row, reply) for reply in replies], strict=True)
         # A token may lie across the join, as when a prompt ends in a space. So the replies start
         # where the ids part ways. The first token is always prompt: nothing predicts it.
         shared = min(shared_length(row.prompt_ids, ids) for ids in wholes)
         shared = max(shared, 1)
         row.prompt_ids = wholes[0][:shared]
         row.replies = [ids[shared:] for ids in wholes]
+        # A reply may be several turns, such as a call, the tool's result and an answer.
+        is_all_taught = [all(map(is_taught, as_messages(one, "assistant"))) for one in replies]
+        if uses_loss_masks and not all(is_all_taught) and row.takes_rule(NOW_ONLY_READ):
+            row.loss_masks = [mask[shared:] for mask in masks]
         self.cut(row)
+        if not all(map(any, row.loss_masks)):
+            raise Dropped(f"a reply has no token in the loss within {self.bound}")
 
     def cut(self, row: Row) -> None:
         """A cut reply gets no end token: the model must not learn to stop in mid-sentence."""
@@ -188,12 +205,13 @@ class Encoder:
             row.cut_to = self.bound
             row.is_cut_by_key = self.limit == self.max_length
         row.replies = [ids[:room] for ids in row.replies]
+        if row.loss_masks:
+            row.loss_masks = [mask[:room] for mask in row.loss_masks]
 
     def gold(self, row: Row) -> list[int]:
         """The row's own `completion`, as the model would have had to write it after the prompt."""
         first = as_messages(reply_in(row, "completion"), "assistant")[0]
-        is_plain = first.keys() == {"role", "content"}
-        ids, taught = self.with_reply(row, first["content"] if is_plain else [first])
+        ids, taught = self.with_reply(row, first["content"] if is_only_text(first) else [first])
         start = len(row.prompt_ids)
         if ids[:start] == row.prompt_ids:
             return list(itertools.compress(ids[start:], taught[start:]))
@@ -207,7 +225,7 @@ class Encoder:
         """The reply without its end token, and without opening a thought that the prompt opened."""
         opening = self.tokenizer.thought_tags[0]
         if prompt.rstrip().endswith(opening) and reply.lstrip().startswith(opening):
-            reply = reply.lstrip().removeprefix(opening).lstrip("\n")
+            reply = without_opening(reply, opening)
         return self.tokenizer.unended(reply)
 
     def check_rendering(
@@ -229,7 +247,7 @@ class Encoder:
         if not self.writes_calls(messages, arguments):
             row.faults.append(lost("tool_calls"))
         for message in messages:
-            if len(message) == 2 and message["content"] in text:  # the usual case
+            if is_only_text(message) and message["content"] in text:  # the usual case
                 continue
             thought, words = split_reasoning(message, tokenizer.thought_tags)
             if not survives(words, text):
@@ -252,7 +270,8 @@ class Encoder:
     def show(self, rows: Sequence[Row], otherwise: str = "the sampled reply") -> None:
         """Print the first training row with its replies, or with `otherwise` if it has none."""
         row = rows[0]
-        replies = [self.marked(ids, row.taught or [True] * len(ids)) for ids in row.replies]
+        masks = [row.taught] if row.taught else as_example(row).masks
+        replies = list(map(self.marked, row.replies, masks))
         text = self.marked(row.prompt_ids, [False] * len(row.prompt_ids))
         text += "\nis chosen over\n".join(replies) or f"[[{otherwise}]]"
         say(f"the first row ({row.where}) as the model reads it, with the trained part in [[ ]]:")

@@ -38,9 +38,10 @@ from plainloop.inputs.conversations import read_and_taught
 from plainloop.inputs.encoding import Encoder
 from plainloop.inputs.rewards import Rewards, all_succeed
 from plainloop.inputs.row import Row
+from plainloop.models.chat import Messages, said, split_reply_start
+from plainloop.models.chat_template import MARK
 from plainloop.models.messages import UserError, require, say
 from plainloop.models.sampler import Completion
-from plainloop.models.tokenizer import MARK, Messages, said, split_reply_start
 from plainloop.plumbing.plugins import blame, users_code
 
 NOT_TOOLS = ("reset", "get_reward", "parse_tool_calls")
@@ -63,7 +64,9 @@ class Environment:
 
         # `step(text)` means plain turns. But a class for TRL may have a tool that is named `step`.
         step: Any = getattr(self.example, "step", None)
-        self.is_plain = step and (wanted_by(step, {"text": ""}) or "Args:" not in str(step.__doc__))
+        takes_text = step and wanted_by(step, {"text": ""})
+        is_documented_as_a_tool = "Args:" in str(step.__doc__)
+        self.is_plain = bool(step) and (bool(takes_text) or not is_documented_as_a_tool)
         self.tools = {} if self.is_plain else describe_tools(self.example)
         say(f"the environment's tools are: {', '.join(self.tools) or 'none'}")
         self.parse_calls: Callable[[str], list[Any]] = lambda text: []

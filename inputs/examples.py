@@ -24,7 +24,7 @@ class OnDemand(Sequence[T]):
 
 
 def as_example(row: Row, weight: float = 1.0) -> Example:
-    return Example(row.prompt_ids, row.replies, row, weight)
+    return Example(row.prompt_ids, row.replies, row, weight, row.loss_masks)
 
 
 def examples_of(rows: Sequence[Row]) -> Sequence[Example]:

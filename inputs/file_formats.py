@@ -355,11 +355,13 @@ class Reader:
         """
         window = block = file.read(2 * MAX_ROW)
         at = 0
-        open_arrays = 0
+        is_array = window.lstrip("\ufeff").lstrip().startswith("[")
+        open_arrays = 0  # in another file, a line such as "[INFO] done" is only a broken row
         while at < len(window):
             if gap := BETWEEN_ROWS.match(window, at):
                 end = gap.end()
-                open_arrays += gap[0].count("[") - gap[0].count("]")
+                if is_array:
+                    open_arrays += gap[0].count("[") - gap[0].count("]")
             else:
                 try:
                     value, end = DECODER.raw_decode(window, at)

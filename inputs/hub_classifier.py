@@ -9,8 +9,8 @@ from torch import Tensor
 from plainloop.common import batches
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.models import hub
+from plainloop.models.chat import Messages
 from plainloop.models.classifiers import load_classifier
-from plainloop.models.tokenizer import Messages
 
 BATCH_SIZE = 16
 

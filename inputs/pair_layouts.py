@@ -35,7 +35,7 @@ from plainloop.inputs.column_layouts import (
 from plainloop.inputs.column_templates import look_up
 from plainloop.inputs.conversations import shared_length
 from plainloop.inputs.row import Row, column_name
-from plainloop.models.tokenizer import Messages
+from plainloop.models.chat import Messages
 
 TRL = ("chosen", "rejected")
 OPENAI = ("preferred_output", "non_preferred_output")
@@ -191,6 +191,11 @@ def split_pair(row: Row, asked: Any, chosen: Any, rejected: Any, is_implicit: bo
         if prompt and not prompt.endswith(ASSISTANT):
             row.notes.append("with no prompt column, so the start that both share is the prompt")
 
+    if any(as_messages(side, "assistant")[0]["role"] != "assistant" for side in (chosen, rejected)):
+        row.faults.append(
+            "chosen and rejected do not answer the same prompt: after the start that they share, "
+            "each must go on with a message of the assistant's"
+        )
     if row.filled and asked and as_messages(asked)[-1] not in as_messages(prompt):
         row.faults.append("chosen and rejected bring their own prompt, so set prompt_template=")
     if not is_transcript:  # a transcript stays text, and the encoder puts the system text before it

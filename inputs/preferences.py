@@ -6,6 +6,7 @@ Which replies of a pool to pair is the script's choice.
 """
 
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,11 +26,10 @@ from plainloop.common import (
     standard_errors,
 )
 from plainloop.inputs.cache import Table
-from plainloop.inputs.chat_messages import template_columns
+from plainloop.inputs.chat_messages import as_messages, template_columns
 from plainloop.inputs.examples import OnDemand, as_example
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import prompt_key
 from plainloop.models import batching
 from plainloop.models.decoder import LM
 from plainloop.models.key_types import Count, NonNegative, Sampling, Shaping, Share
@@ -55,10 +55,15 @@ class PoolKeys(common.LanguageKeys):
     eval_temperature: Sampling[NonNegative | None] = None
 
 
+def pool_key(row: Row) -> str:
+    """The same for a prompt as text and as a message, and once it has been through pairs.jsonl."""
+    return json.dumps(as_messages(row.get("prompt") or []), sort_keys=True)
+
+
 def by_prompt(rows: Sequence[Row]) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[prompt_key(row)].append(row)
+        groups[pool_key(row)].append(row)
     return list(groups.values())
 
 

@@ -76,7 +76,8 @@ class Rewards:
             return
 
         known = answers.BUILT_IN | dict(inspect.getmembers(task, inspect.isfunction))
-        weights = keys.rewards or getattr(task, "REWARDS", {default: 1.0} if default else {})
+        usual = {default: 1.0} if default else {}
+        weights = keys.rewards or getattr(task, "REWARDS", usual)
         for name, weight in weights.items():
             function = find_function(name, known, load_classifier)
             if "solution_str" in inspect.signature(function).parameters.keys() - self.offered:

@@ -52,10 +52,13 @@ class Row(dict[str, Any]):
     form = ""  # "prompt", "completion", "text", "tokens", "pair", "labelled" or "responses"
     layout = ""  # as it is printed
     unread: Sequence[str] = ()  # the columns in which it has a value that the layout leaves out
+    unread_media: Sequence[str] = ()  # those of them whose value names a picture, a sound or a film
 
     prompt_ids: Sequence[int] = ()
     replies: Sequence[list[int]] = ()  # the finished ones that it brings: none, one, or a pair
     taught: Sequence[int] = ()  # for sft.py, the loss mask: 1 for each token of the reply in it
+    # For the scripts that compare replies: each one's loss mask, if a turn in one is only read.
+    loss_masks: Sequence[Sequence[bool]] = ()
     calling_turns: list[Any] = []  # for sft.py, the reply as messages, if it calls tools
     is_all_in_loss = False  # for a row of token ids: is it plain text, with no prompt?
 

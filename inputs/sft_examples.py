@@ -15,9 +15,10 @@ from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.column_layouts import Columns, Layout
 from plainloop.inputs.dataset import Reader
 from plainloop.inputs.encoding import Encoder, check_turns
+from plainloop.inputs.prompt_hashes import prompt_key
 from plainloop.inputs.row import Dropped, Row
 from plainloop.inputs.sft_layouts import example_layout
-from plainloop.inputs.splits import hold_out_by_place, prompt_key
+from plainloop.inputs.splits import hold_out_by_place
 from plainloop.inputs.token_rows import fit_tokens, has_tokens, token_layout
 from plainloop.models.chat import Message
 from plainloop.models.tokenizer import Tokenizer
@@ -89,7 +90,7 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     row.prompt_ids = ids[:first]
     row.replies = [ids[first:end]]
     encoder.cut(row)
-    row.taught = list(bytes(taught[first : first + len(row.replies[0])]))  # as 0 and 1
+    row.taught = list(map(int, taught[first : first + len(row.replies[0])]))
 
 
 def for_the_logs(turn: Message) -> str:

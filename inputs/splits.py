@@ -1,6 +1,5 @@
 """Which rows are held out. Rows that share a prompt stay together, or they would leak."""
 
-import json
 import zlib
 from collections import Counter
 
@@ -8,17 +7,6 @@ import numpy as np
 
 from plainloop.common import rng
 from plainloop.inputs.cache import EARLIER, NO_PROBLEM, PROBLEM, Table
-from plainloop.inputs.chat_messages import as_messages
-from plainloop.inputs.row import Row
-
-
-def prompt_key(row: Row) -> str:
-    return json.dumps(row["prompt"])  # a list of messages cannot be hashed, but this can
-
-
-def question_key(row: Row) -> str:
-    """The same, but a question is one problem whether a file has it as text or as a message."""
-    return json.dumps([[turn["role"], turn["content"]] for turn in as_messages(row["prompt"])])
 
 
 def is_held_out(text: str) -> bool:
@@ -34,6 +22,12 @@ def with_chats_joined(rows: Table) -> Table:
     """
     index = np.array(rows.index)
     has_prompt = index[:, PROBLEM] != NO_PROBLEM
+    # A log may skip some replies. A row goes on from the longest prompt within it that a row has.
+    numbers, prompts = rows.prompts_within()
+    is_a_row = np.isin(prompts, index[:, PROBLEM])
+    longest = dict(zip(numbers[is_a_row].tolist(), prompts[is_a_row].tolist(), strict=True))
+    index[list(longest), EARLIER] = list(longest.values())
+
     goes_on = np.isin(index[:, EARLIER], index[has_prompt, PROBLEM])
     earlier = dict(index[goes_on][:, [PROBLEM, EARLIER]].tolist())
     ways_on = Counter(earlier.values())
@@ -44,18 +38,21 @@ def with_chats_joined(rows: Table) -> Table:
         return problem
 
     index[goes_on, PROBLEM] = list(map(first_of_chat, index[goes_on, PROBLEM]))
-    return Table(rows.read, index)
+    return Table(rows.read, index, rows.within)
 
 
 def hold_out(rows: Table, most: int, seen: np.ndarray, tenth: int = 0) -> tuple[Table, Table]:
     """(the rest, up to `most` problems whose hash ends in the digit `tenth`).
 
     Neither the seed, nor the order of the file, nor its other rows have a say. So a file that has
-    grown holds out nothing that was trained on. Nor are the problems `seen` ever held out.
+    grown holds out nothing that was trained on. Nor are the problems `seen` ever held out, or a
+    common opening, whose reply the chats that go on from it would teach.
     """
     rows = rows[rows.index[:, PROBLEM] != NO_PROBLEM]
     distinct = problems_of(rows)
-    unseen = distinct[~np.isin(distinct, seen)]
+    numbers, within = rows.prompts_within()
+    openings = within[within != rows.index[numbers, PROBLEM]]  # of another problem than their own
+    unseen = distinct[~np.isin(distinct, seen) & ~np.isin(distinct, openings)]
     picked = unseen[unseen % 10 == tenth]
     if len(picked) == 0:  # a small file still gets one
         picked = unseen[:1]
@@ -66,6 +63,12 @@ def hold_out(rows: Table, most: int, seen: np.ndarray, tenth: int = 0) -> tuple[
 def problems_of(rows: Table) -> np.ndarray:
     """Their hashes, each once, the lowest first."""
     return np.setdiff1d(rows.index[:, PROBLEM], [NO_PROBLEM])
+
+
+def prompts_in(rows: Table) -> np.ndarray:
+    """The hashes of all that training on these rows would show the model a reply to."""
+    _, within = rows.prompts_within()
+    return np.union1d(problems_of(rows), within)
 
 
 def hold_out_by_place(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, Table]:

@@ -51,8 +51,9 @@ def convert(tokenizer: Tokenizer, in_every_row: Sequence[str], row: Row) -> Form
     for name in filter(row.first, ["input_ids", *OPTIONAL_COLUMNS]):
         del row[name]  # the cache need not have them twice
 
-    row.is_all_in_loss = all(mask[len(tokenizer.start_ids) :])
     mask[0] = False  # nothing comes before the first token to predict it from
+    never_predicted = max(len(tokenizer.start_ids), 1)
+    row.is_all_in_loss = all(mask[never_predicted:])
     places = [place for place, is_in_loss in enumerate(mask) if is_in_loss]
     start, end = (places[0], places[-1] + 1) if places else (len(ids), len(ids))
     row.prompt_ids = ids[:start]

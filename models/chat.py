@@ -15,6 +15,16 @@ def said(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
+def is_only_text(message: Message) -> bool:
+    """It has no tool call, no field of reasoning and no mark for the loss."""
+    return message.keys() == {"role", "content"}
+
+
+def without_opening(reply: str, opening: str) -> str:
+    """For a reply whose prompt has opened its thought already."""
+    return reply.lstrip().removeprefix(opening).lstrip("\n")
+
+
 def split_reply_start(prompt: Messages) -> tuple[Messages, str]:
     """A last message of the assistant's is the start of the reply, which the model continues."""
     if prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls"):

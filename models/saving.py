@@ -10,6 +10,7 @@ from torch import Tensor
 from . import disk, hub, lora, tensor_files, transformers_loading
 from .decoder import LM
 from .disk import read_json
+from .template_files import templates_in
 from .tokenizer import Tokenizer
 
 
@@ -163,5 +164,4 @@ def copy_tokenizer(base: str, adapter: str, folder: Path) -> None:
 
 
 def has_template(folder: Path) -> bool:
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    return bool(settings.get("chat_template")) or any(folder.glob("chat_template.j*"))
+    return any(templates_in(folder).values())

@@ -21,7 +21,6 @@ exchange the ranks check in with each other, and one that has failed says so the
 import atexit
 import ctypes
 import gc
-import importlib
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -67,9 +66,10 @@ class Exchange:
 
 def split(model: Any, device: torch.device) -> None:
     """Turn a model on the meta device into this rank's part of it, with no values yet."""
+    from torch.distributed import fsdp  # a slow import that few runs need
+
     sizes.cost_of(model)  # now, while a pass needs no other rank
     model.frequencies = rope_frequencies(model.config)  # that pass has moved them to "meta"
-    fsdp = importlib.import_module("torch.distributed.fsdp")  # a slow import that few runs need
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     atexit.register(release, mesh)
     # Weights travel in the dtype of the products, and gradients are summed in float32.

@@ -4,7 +4,6 @@ With shard=true a tensor is split over the ranks, and no rank has room for all o
 put one together at a time, and the first rank writes it.
 """
 
-import importlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -44,9 +43,11 @@ def part_like(value: Tensor, split: Any) -> Tensor:
     """This rank's part of `value`, if `split` is split and has its shape."""
     if not is_split(split) or value.shape != split.shape:
         return value
-    distribute = importlib.import_module("torch.distributed.tensor").distribute_tensor
+    from torch.distributed.tensor import distribute_tensor  # a slow import that few runs need
+
     # The part is a view of the whole, and would keep it alive.
-    return distribute(value, split.device_mesh, split.placements, src_data_rank=None).clone()
+    part = distribute_tensor(value, split.device_mesh, split.placements, src_data_rank=None)
+    return part.clone()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -5,7 +5,6 @@ run folder keeps them, in a form that `data=` can read too.
 """
 
 import functools
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,11 +23,12 @@ from plainloop.inputs.preferences import (
     needs_scoring,
     own_replies,
     pair_up,
+    pool_key,
     refuse_mixed,
 )
+from plainloop.inputs.prompt_hashes import prompt_key
 from plainloop.inputs.rewards import Rewards
 from plainloop.inputs.row import Row
-from plainloop.inputs.splits import prompt_key
 from plainloop.models import disk
 from plainloop.models.decoder import LM
 from plainloop.models.key_types import Count, NonNegative, Shaping, Training
@@ -161,9 +161,9 @@ class PairJob(LanguageJob):
         else:
             warn(f"none of the {len(rows)} {split} rows gave a pair")
 
-        origins = {prompt_of(row): (row.source, row.among_plain) for row in reversed(rows)}
+        origins = {pool_key(row): (row.source, row.among_plain) for row in reversed(rows)}
         for pair in made:  # its prompt is read as it was in its file
-            pair.source, pair.among_plain = origins.get(prompt_of(pair), ("", first.among_plain))
+            pair.source, pair.among_plain = origins.get(pool_key(pair), ("", first.among_plain))
             pair.is_stored = first.is_stored
         pairs = Table.of([self.data.finish(row, self.encode) for row in made], prompt_key)
         count(f"{split} pairs", pairs)
@@ -172,7 +172,7 @@ class PairJob(LanguageJob):
     def kept_pairs(self, split: str) -> list[Row]:
         folder = self.folder
         path = folder / PAIR_FILES[split]
-        is_same_run = folder.has_run() and not folder.changed_keys() + folder.changed_code()
+        is_same_run = folder.has_run() and not folder.changed_keys() and not folder.changed_code()
         is_there = all(gather([path.exists()]))  # no rank may look while another writes it
         if is_there and (self.cfg.mode == "train" or is_same_run):
             return in_form(list(read_rows(path)), pair_layout)
@@ -195,17 +195,12 @@ class PairJob(LanguageJob):
         return pairs
 
 
-def prompt_of(row: Row) -> str:
-    """The same once it has been through pairs.jsonl."""
-    return json.dumps(row.get("prompt"), sort_keys=True)
-
-
 def without_unpaired(rows: Table, pairs: list[Row]) -> Table:
     """The rows, with those dropped whose prompt is in none of the pairs."""
-    paired = set(map(prompt_of, pairs))
+    paired = set(map(pool_key, pairs))
 
     def check(row: Row) -> None:
-        if prompt_of(row) not in paired:
+        if pool_key(row) not in paired:
             raise row.unusable(NO_PAIR)
 
     return rows.checked(check)

@@ -14,6 +14,7 @@ import grpo
 import lm_dpo
 import sft
 from plainloop.inputs import conversations
+from plainloop.inputs.prompt_hashes import hashed, prompts_within, question_key
 from plainloop.models import sampler
 from plainloop.models.tokenizer import HFTokenizer
 from plainloop.plumbing.config import load_config
@@ -345,13 +346,14 @@ def as_history(turns):
     return {"history": turns[:-1], "instruction": turns[-1][0], "output": turns[-1][1]}
 
 
+@pytest.mark.parametrize("lengths", [(3, 1, 2), (1, 3), (5, 2), (2, 6, 4)])
 @pytest.mark.parametrize("layout", [as_chat, as_history])
-def test_a_chat_that_was_saved_after_every_reply_is_held_out_whole(layout, prepared):
-    chats = [[[f"q{chat}.{turn}", f"<{chat}>"] for turn in range(3)] for chat in range(40)]
-    rows = [layout(turns[:length]) for length in (3, 1, 2) for turns in chats]
+def test_a_chat_that_was_saved_as_it_grew_is_held_out_whole(layout, lengths, prepared):
+    chats = [[[f"q{chat}.{turn}", f"<{chat}>"] for turn in range(6)] for chat in range(40)]
+    rows = [layout(turns[:length]) for length in lengths for turns in chats]
     setup = prepared(sft, rows, "eval_every=1")
     held, trained = ([row["completion"] for row in part] for part in (setup.held_out, setup.train))
-    assert len(held) == 3 * len(set(held)) > 0
+    assert len(held) == len(lengths) * len(set(held)) > 0
     assert not set(held) & set(trained)
 
 
@@ -359,6 +361,21 @@ def test_a_common_opening_does_not_make_one_problem_of_many_chats(prepared):
     hello = ["Hi", "Hello."]
     rows = [as_chat([hello])] + [as_chat([hello, [f"q{chat}", "a"]]) for chat in range(39)]
     assert 1 < len(prepared(sft, rows, "eval_every=1").held_out) < 10
+
+
+def test_an_opening_that_several_chats_teach_is_not_held_out(prepared):
+    openings = [[f"q{chat}", "a"] for chat in range(60)]
+    rows = [as_chat([opening]) for opening in openings]
+    rows += [as_chat([opening, [word, "b"]]) for opening in openings for word in ("more", "why")]
+    assert {row["completion"] for row in prepared(sft, rows, "eval_every=1").held_out} == {"b"}
+
+
+def test_the_prompts_within_a_chat_hash_as_they_would_alone():
+    turns = [said("assistant", "Hi"), said("user", 'a "b" é'), said("assistant", "c")]
+    turns += [said("tool", "d"), said("assistant", "e"), said("user", "f")]
+    alone = [hashed(question_key({"prompt": turns[:length]})) for length in (2, 4)]
+    assert prompts_within({"prompt": turns}) == alone
+    assert prompts_within({"prompt": "text"}) == prompts_within({}) == []
 
 
 def test_answer_column_names_the_taught_reply_of_a_pair(prepared):

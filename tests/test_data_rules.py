@@ -203,6 +203,21 @@ UNUSABLE = [
     (sft, {"messages": CHAT}, {"messages": CHAT[:1]}, "no reply to teach"),
     (sft, {"messages": CHAT}, {"messages": [{"role": "user"}]}, "role and content"),
     (sft, {"messages": CHAT}, {"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}, "weight"),
+    (sft, {"messages": CHAT}, {"messages": [said("user", " "), CHAT[1]]}, "no text of the user's"),
+    (sft, {"messages": CHAT}, {"history": [["hi", "ok"]]}, "would not see history"),
+    (sft, {"messages": CHAT}, {"system": [{"type": "image"}]}, "system has a message that is not"),
+    (sft, ROWS[0], {"prompt": " ", "system": "Be brief."}, "no text of the user's"),
+    (sft, ROWS[0], {"history": [["hi", None]]}, "history is null"),
+    (lm_dpo, PAIR, {"chosen": CHAT}, "do not answer the same prompt"),
+    (lm_dpo, PAIR, {"chosen": CHAT[1:], "rejected": CHAT}, "do not answer the same prompt"),
+    (lm_dpo, PAIR, {"chosen": [CHAT[1], *CHAT]}, "the prompt is plain text"),
+    (
+        lm_dpo,
+        PAIR,
+        {"prompt": CHAT[:1], "chosen": [CHAT[1] | {"weight": 0}]},
+        "no token in the loss",
+    ),
+    (sft, ROWS[0], {"response": [CHAT[1], *CHAT]}, "the prompt is plain text"),
     (grpo, {"prompt": "q", "answer": 1}, {"answer": None}, "the answer is empty"),
     (lm_dpo, PAIR, {"rejected": None}, "a reply is empty"),
     (lm_dpo, PAIR, {"weight": 2}, "weight is given here"),
@@ -236,6 +251,7 @@ def test_one_is_dropped_many_refuse_the_file_and_no_key_keeps_them(
         ("a.jsonl", '{"prompt": "cut short", "resp', "not JSON"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "appears twice"),
         ("a.jsonl", '"text"', "expected an object"),
+        ("a.jsonl", "[INFO] done", "not JSON"),
         ("a.csv", "one, two,3", "3 cells under 2 columns"),
         ("a.csv", "Total: 20", "1 cells under 2 columns"),
         ("a.csv", "caf\udce9,2", "UTF-8"),
@@ -250,6 +266,47 @@ def test_a_line_that_cannot_be_read_is_dropped(name, line, cause, tmp_path, caps
     assert taught(tmp_path, tmp_path / name) == REPLIES
     assert cause in (warning := capsys.readouterr().err) and f"{name}, line 10" in warning
     assert read_rows(tmp_path / name)[-1].where.endswith(f"line {len(written)}")
+
+
+@pytest.mark.parametrize("place", [0, 7])
+def test_only_the_row_that_names_a_picture_is_dropped(place, tmp_path):
+    rows = [row | {"url": "page.html"} for row in ROWS]
+    rows[place]["url"] = "cat.png"
+    assert taught(tmp_path, rows) == REPLIES[:place] + REPLIES[place + 1 :]
+
+
+def first_row_shown(script, tmp_path, row, *words):
+    data = data_for(script, tmp_path, [row], *words)
+    [row] = data.train
+    return bytes(row.prompt_ids).decode(), [bytes(ids[:-1]).decode() for ids in row.replies]
+
+
+def test_a_system_column_may_be_parts_of_text(tmp_path):
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    shown = [first_row_shown(sft, tmp_path, ROWS[0] | {"system": s}) for s in (parts, "Be brief.")]
+    assert shown[0] == shown[1] and "Be brief." in shown[0][0]
+
+
+def test_an_input_that_is_a_mapping_is_shown_as_json(tmp_path):
+    row = {"instruction": "q", "input": {"ok": True, "x": None}, "output": "a"}
+    assert first_row_shown(sft, tmp_path, row) == ('q\n\n{"ok": true, "x": null}', ["a"])
+
+
+@pytest.mark.parametrize(
+    "reply", [{"from": "gpt", "value": "4"}, said("assistant", [{"type": "text", "text": "4"}])]
+)
+def test_a_completion_in_any_spelling_of_messages_is_an_answer(reply, tmp_path):
+    data = data_for(
+        grpo, tmp_path, [{"messages": CHAT[:1], "completion": [reply]}], "rewards=answer"
+    )
+    assert data.train[0]["answer"] == "4"
+
+
+def test_ignoring_a_rows_weight_does_not_teach_a_turn_of_weight_0(tmp_path):
+    chat = [CHAT[0], said("assistant", "BAD", weight=0), *CHAT]
+    row = {"weight": 2, "messages": chat}
+    [row] = data_for(sft, tmp_path, [row], "ignore_columns=[weight]").train
+    assert bytes(row.replies[0][:-1]).strip() == b"a" and b"BAD" in bytes(row.prompt_ids)
 
 
 def test_a_file_with_no_usable_row_is_refused_at_any_max_dropped(tmp_path):

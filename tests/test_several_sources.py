@@ -244,3 +244,13 @@ def test_two_ranks_read_two_sources_as_one_does(tmp_path):
     one, two = outcome(Path("one")), outcome(Path("two"))
     assert two["rows"] == one["rows"]
     assert two["after"]["loss"] == pytest.approx(one["after"]["loss"], rel=1e-4)
+
+
+def test_replies_to_one_prompt_as_text_and_as_a_message_form_one_pool():
+    as_text = [{"prompt": "q", "response": "good", "score": 1}]
+    as_message = [{"messages": [{"role": "user", "content": "q"}], "response": "bad", "score": 0}]
+    job = job_of(config(lm_dpo, both(as_text, as_message), "eval_every=0", "mode=train"))
+    job.read_preferences()
+    Path("run").mkdir(exist_ok=True)
+    [pair] = job.training_pairs(None, lm_dpo.best_against_worst)
+    assert (pair["chosen"], pair["rejected"]) == ("good", "bad")

@@ -125,6 +125,11 @@ def test_rows_are_held_out_by_their_prompt_and_sampled_from_it():
     assert [bytes(row.prompt_ids).decode() for row in asked] == prompts
 
 
+def test_a_first_label_of_minus_100_does_not_make_a_prompt_of_the_first_token():
+    rows = [{"input_ids": [*b"<%d" % n], "labels": [X, *b"%d" % n]} for n in range(10, 100)]
+    assert [len(row["prompt"]) for row in read(rows, "eval_every=2").held_out] == [3, 3]
+
+
 def test_mode_sample_answers_rows_of_ids():
     text = {"input_ids": [*b"abcdef"], "labels": [*b"abcdef"]}
     rows = [GOOD, text, {"input_ids": [*b"why?"], "labels": [X] * 4}]

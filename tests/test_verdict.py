@@ -171,6 +171,25 @@ def test_a_chats_later_turns_count_as_trained_on(tmp_path):
     assert len(lines(folder / "eval_samples.jsonl")) <= 2
 
 
+def test_a_chats_earlier_turns_count_as_trained_on(tmp_path):
+    def chat(row):
+        texts = [row["prompt"], row["completion"], "thanks", "welcome"]
+        roles = ["user", "assistant"] * 2
+        return {"messages": [{"role": r, "content": c} for r, c in zip(roles, texts, strict=True)]}
+
+    long_chats = list(map(chat, chats(range(40))))
+    first_turns = write_rows(tmp_path / "first.jsonl", chats(range(50)))
+    data = split(tmp_path, long_chats, f"eval_data={first_turns}")
+    assert prompts(data.held_out) == prompts(chats(range(40, 50)))
+
+    # The same in a later stage, and with the chats in the second of two sources.
+    others = write_rows(tmp_path / "others.jsonl", chats(range(900, 905)))
+    both = f"data=[{others},{write_rows(tmp_path / 'long.jsonl', long_chats)}]"
+    folder = run("sft", tmp_path / "run", both, "steps=1", f"eval_data={first_turns}").folder
+    later = split(tmp_path, chats(range(50)), f"model={folder}/final")
+    assert set() < prompts(later.held_out) <= prompts(chats(range(40, 50)))
+
+
 def test_rows_that_share_a_prompt_are_held_out_together(tmp_path):
     data = split(tmp_path, chats(n % 50 for n in range(200)))
     assert len(data.held_out) == 4 * len(prompts(data.held_out)) > 0
