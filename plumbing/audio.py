@@ -54,6 +54,9 @@ class FlowConfig(FlowKeys, LoRAKeys, loading.TinyFlowKeys, RunConfig):
     def has_adapter(self) -> bool:
         return self.lora_rank > 0 or self.adapter != ""
 
+    def starting_names(self) -> list[str]:
+        return [name for name in (self.model, self.weights, self.adapter) if name]
+
     def starting_weights(self) -> dict[str, Any]:
         files = {}
         if self.is_pipeline:
@@ -118,9 +121,8 @@ class AudioJob(Job):
     def clips_to_play(self) -> Round:
         """For mode=sample: a clip for each prompt, all kept in a new folder."""
         names = (f"sample-{n}" for n in itertools.count(1))
-        name = gather([next(one for one in names if not (self.folder / f"audio/{one}").exists())])[
-            0
-        ]
+        unused = next(name for name in names if not (self.folder / f"audio/{name}").exists())
+        name = gather([unused])[0]  # the first rank's
         prompts = self.data.held_out
         return Round(prompts, 1, evaluating=True, saved_as=name, most_saved=len(prompts))
 

@@ -1,8 +1,8 @@
 """Which run a command means, when it names no out_dir.
 
 A run is its keys, its data and its starting weights. A command that trains resumes the unfinished
-run that matches, and otherwise starts a new folder. A command in another mode reads the newest run
-that matches.
+run that matches, and otherwise starts a new folder. A command in another mode reads the closest
+run: see `trained_run`. Another script's run never matches.
 """
 
 import glob
@@ -44,6 +44,8 @@ def unfinished_run(config_at: Callable[[str], Config], name: str) -> Config | No
     for out_dir in runs_named(name, r"(-\d+)?"):
         cfg = config_at(out_dir)
         folder = cfg.run_folder
+        if folder.is_another_scripts():
+            continue
         is_unfinished = folder.has_run() and not folder.is_finished()
         is_resumable = is_unfinished and folder.can_go_on()
         if is_resumable and not folder.changed_keys() and not folder.moved_on():
@@ -52,9 +54,9 @@ def unfinished_run(config_at: Callable[[str], Config], name: str) -> Config | No
 
 
 def new_run(config_at: Callable[[str], Config], name: str) -> Config:
-    """At the first of `name`, name-2, name-3 ... that holds no run."""
+    """At the first of `name`, name-2, name-3 ... that holds no run, nor results of other keys."""
     names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-    return next(cfg for cfg in map(config_at, names) if not cfg.run_folder.has_run())
+    return next(cfg for cfg in map(config_at, names) if cfg.run_folder.is_available())
 
 
 def trained_run(
@@ -68,6 +70,8 @@ def trained_run(
     matches = []
     for out_dir in runs_named(f"runs/{stem}", r"(-.*)?"):
         cfg = config_at(out_dir)
+        if cfg.run_folder.is_another_scripts():
+            continue
         changed = cfg.run_folder.changed_keys()
         if cfg.run_folder.has_run() and may_differ.issuperset(changed):
             differences = len(changed) + (not cfg.run_folder.has_same_length())
@@ -77,6 +81,8 @@ def trained_run(
 
 def refuse_changed_run(cfg: RunConfig) -> None:
     """The run that a command named has changed under it. Do not read an untrained model instead."""
+    if cfg.run_folder.is_another_scripts():
+        return
     if differences := cfg.run_folder.changed_keys():
         raise UserError(
             f"{cfg.out_dir} holds a run with a different {', '.join(differences)}. To read "

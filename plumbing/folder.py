@@ -3,13 +3,23 @@
 One rule: a folder is ours if it has our run.json, and in it we replace our own files, one at a
 time. run.json is written first, and says what makes this run this run:
 
-    "keys"       every key that may not change. A data file counts by its contents, and a Python
-                 file by its name alone, so that either may move
-    "code"       the contents of those Python files. If one changes, the starting model is scored
-                 again, so that before and after are comparable
-    "revisions"  the commit of each dataset that came from the hub
-    "bases"      the weights that the run began from
-    "started"    the day on which it began
+    "format"      the version of this file and of the checkpoints
+    "keys"        every key that may not change. A data file counts by its contents, and a Python
+                  file by its name alone, so that either may move
+    "code"        fingerprints of those Python files. If one changes, the starting model is scored
+                  again, so that before and after are comparable
+    "revisions"   the commit of each dataset that came from the hub
+    "bases"       the weights that the run began from
+    "started"     the day on which it began
+    "end_tokens"  in distill.py, the student's and the teacher's, for the modes that load no teacher
+
+The rest are false or missing in a stored run, which is one that an earlier release began:
+
+    "job_defaults"      defaults follow from the model and the other keys
+    "row_rules"         a file has one layout
+    "splits_by_prompt"  rows are held out by their prompt, and not by their place
+    "chain_rules"       a run keeps a copy of the result that it starts from, and takes its keys
+    "stated_answers"    the scores come from answer rewards that pay only a stated answer
 """
 
 import json
@@ -22,7 +32,6 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
 from torch import Tensor
 
 from plainloop.inputs.locations import each, files_named, hub_parts, is_captioned, newest_commit
@@ -32,22 +41,38 @@ from plainloop.models.disk import read_json
 from plainloop.models.messages import UserError, warn
 from plainloop.plumbing import results
 from plainloop.plumbing.identity import code_of, keys_of
-from plainloop.plumbing.settings import marked
+from plainloop.plumbing.settings import field_types, marked
 
 if TYPE_CHECKING:
     from plainloop.plumbing.keys import RunConfig
 
+SEEN_FILE = "trained_prompts.npy"
 TRAINING_FILES = ["run.json", "config.yaml", "report.json", "metrics.jsonl", "samples.jsonl"]
-TRAINING_FILES += ["trained_prompts.npy"]
-OTHER_FILES = ["eval.json", "eval_samples.jsonl", "answers.jsonl"]
+TRAINING_FILES += [SEEN_FILE]
+WRITTEN_BY = {"eval": ["eval.json", "eval_samples.jsonl"], "sample": ["answers.jsonl"]}
+OTHER_FILES = WRITTEN_BY["eval"] + WRITTEN_BY["sample"]
 RESULTS = ["final/*", "best/*", "export/*", "base/*"]
 WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # What else an attempt with another model, or with or without LoRA, may have left in best/.
 LEFT_OVER = re.compile(r"(config|adapter_config|adapter_model|chat_template|char_tokenizer)\.\w+")
 # A run that began without these keys read its rows as if they had these values.
 BEFORE_JOB_DEFAULTS: dict[str, Any] = {"max_dropped": 1.0, "ignore_columns": ["context"]}
-# A run that began before one of these keys existed had this value, and not the key's default.
-BEFORE_THE_KEY: dict[str, Any] = {"quantize_experts": False}
+
+
+def unknown_keys(record: dict[str, Any], cls: type) -> set[str]:
+    """Those that a run recorded and a script's Config lacks. Any makes it another script's run."""
+    keys = set(record.get("keys", {}))
+    if "rows_per_step" in keys and "job_defaults" not in record:
+        keys.add("completion_template")  # so old a run of sft.py has no key that kto.py lacks
+    return keys - field_types(cls).keys()
+
+
+def refuse_another_script(run: Path, record: dict[str, Any], cls: type) -> None:
+    if unknown := unknown_keys(record, cls):
+        raise UserError(
+            f"{run} holds another script's run: this script has no key {min(unknown)}. Use the "
+            "script that made it, or start from its weights in a new out_dir"
+        )
 
 
 class RunFolder:
@@ -76,9 +101,11 @@ class RunFolder:
         # a note of their own which step final/ holds.
         report = read_json(self / "report.json", optional=True)
         report |= read_json(self / ".written/final.json", optional=True)
-        is_latest = (report.get("step") or 0) >= self.saved_step()
+        was_continued = self.saved_step() > (report.get("step") or 0)
         was_cut_off = (self / ".final.new").exists()
-        return {"step": 0} | report if is_latest and not was_cut_off else {}
+        if was_continued or was_cut_off:
+            return {}
+        return {"step": 0} | report
 
     def has_final(self) -> bool:
         report = self.latest_report()
@@ -96,12 +123,12 @@ class RunFolder:
 
     def planned(self) -> dict[str, Any]:
         """The run's own config, which has the length that it set out for."""
-        path = self / "config.yaml"
-        return yaml.safe_load(path.read_bytes()) if path.exists() else {}
+        return results.config_of(self.path)
 
     def has_same_length(self) -> bool:
-        key = "epochs" if self.cfg.epochs else "steps"
-        return self.planned().get(key) == vars(self.cfg)[key]
+        if self.cfg.epochs:
+            return self.planned().get("epochs") == self.cfg.epochs
+        return self.planned().get("steps") == self.cfg.steps
 
     def can_go_on(self) -> bool:
         """Is the config's length the one that the run set out for, or more than it has done?"""
@@ -130,8 +157,7 @@ class RunFolder:
         return state
 
     def starting_name(self) -> str:
-        named = [vars(self.cfg).get(key) for key in ("model", "weights", "adapter")]
-        return " with ".join(filter(None, named))
+        return " with ".join(self.cfg.starting_names())
 
     def weights_read(self) -> tuple[str, int]:
         """The weights that the modes other than train read, and how far this run trained them."""
@@ -165,6 +191,27 @@ class RunFolder:
             return record
         raise UserError(f"out_dir: {self.path} has no readable run.json of a plainloop run")
 
+    def is_another_scripts(self) -> bool:
+        return bool(unknown_keys(self.record(), type(self.cfg)))
+
+    def refuse_another_script(self) -> None:
+        refuse_another_script(self.path, self.record(), type(self.cfg))
+
+    def is_available(self) -> bool:
+        """May a command that names no out_dir, and matches no run, write here?"""
+        if self.has_run():
+            return False
+        record = results.record_of(self.path)
+        has_outputs = any((self / name).exists() for name in OTHER_FILES)
+        if not record or (self.cfg.mode == "train" and not has_outputs):
+            return True
+        has_same_keys = record["keys"] == keys_of(self.cfg)
+        return has_same_keys and record.get("bases") == self.cfg.starting_weights()
+
+    def has_begun_training(self) -> bool:
+        """True even before the first checkpoint."""
+        return self.has_run() or (self / SEEN_FILE).exists()
+
     def started(self) -> str:
         return self.record().get("started", date.today().isoformat())
 
@@ -183,8 +230,10 @@ class RunFolder:
     def values_before_keys(self) -> dict[str, Any]:
         """What a stored run had in place of the keys that it does not name."""
         record = self.record()
-        lacking = (BEFORE_THE_KEY.keys() & vars(self.cfg)) - record["keys"].keys() if record else ()
-        return {key: BEFORE_THE_KEY[key] for key in lacking}
+        if not record:
+            return {}
+        lacking = field_types(self.cfg).keys() - record["keys"].keys()
+        return {key: value for key, value in results.BEFORE_THE_KEY.items() if key in lacking}
 
     def revision(self, name: str) -> str:
         """The commit of a dataset on the hub: the one that the run began with. "" for a file."""
@@ -203,18 +252,21 @@ class RunFolder:
         saved = keys_of(defaults) | self.values_before_keys() | record["keys"]
         changed = []
         for key, value in saved.items():
-            spellings = [now.get(key)]
+            if key not in now or key in record.get("bases", {}):
+                continue
+            spellings = [now[key]]
             if "started" not in record and key not in marked(self.cfg, "contents"):
                 # In so old a record, any text that looked like a .py path has lost its folders.
-                text = json.dumps(vars(self.cfg).get(key))
+                text = json.dumps(vars(self.cfg)[key])
                 spellings.append(json.loads(re.sub(r'"[^"]*/([^"/]+\.py[:"])', r'"\1', text)))
-            if key in now and value not in spellings and key not in record.get("bases", {}):
+            if value not in spellings:
                 changed.append(key)
         if "bases" not in record:
             return [key for key in changed if not self.has_moved(key, saved[key])]
         return changed + self.changed_weights()
 
     def refuse_another_run(self) -> None:
+        self.refuse_another_script()
         if changed := self.changed_keys():
             raise UserError(
                 f"{self.cfg.out_dir} holds a run with a different {', '.join(changed)}. "
@@ -251,6 +303,11 @@ class RunFolder:
             now = {name.partition("#")[0]: contents for name, contents in now.items()}
         return [name for name in saved if now.get(name, saved[name]) != saved[name]]
 
+    def recorded_code(self) -> dict[str, str]:
+        """`code_of`, as it was when training made its scores."""
+        saved = self.read_record().get("code", {})
+        return {name: saved.get(name, now) for name, now in code_of(self.cfg).items()}
+
     # ----------------------------------------------------------------------------------------------
     # Other runs' results that the config names
 
@@ -260,8 +317,8 @@ class RunFolder:
         for key in sorted(marked(self.cfg, "path")):
             value = vars(self.cfg)[key]
             names += [one.partition("#")[0] for one in value] if key == "rewards" else [value]
-        paths = [Path(name) for name in names if isinstance(name, str) and os.path.isabs(name)]
-        return [str(path.parent if path.suffix == ".safetensors" else path) for path in paths]
+        paths = [name for name in names if isinstance(name, str) and os.path.isabs(name)]
+        return [results.folder_of(path) for path in paths]
 
     def as_it_was(self, name: str) -> str:
         """The run's own copy of `name`, if it has one, and otherwise `name`."""

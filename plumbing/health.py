@@ -12,6 +12,7 @@ from plainloop.common import Record, judging_metric, score_of, sign_of
 from plainloop.models.messages import warn
 
 MOST_SKIPPED = 10  # steps in a row whose gradient is not finite
+MOST_SKIPPED_AT_THE_END = 3  # the same, when no later step can recover
 MOST_IDLE = 25  # steps without the run's first update
 NEARLY_ALL = 0.9
 
@@ -86,7 +87,7 @@ class Health:
     def watch_rewards(
         self, keys: GroupKeys, step: int, metrics: Record, samples: Sequence[Record]
     ) -> None:
-        """A tied group teaches nothing. It has five causes, each with its own cure."""
+        """A tied group teaches nothing. It has six causes, each with its own cure."""
         reward = metrics["reward"]
         rewards = [one["reward"] for one in samples if one["reward"] is not None]
         rewards += self.seen.get("reward_range", [])
@@ -106,6 +107,7 @@ class Health:
             self.seen["has_fallen"] = self.seen.get("has_fallen") and reward < highest
 
         is_at_its_best = lowest < highest and reward == highest
+        texts_per_group = metrics["distinct"] * keys.group_size
         if self.seen.get("has_fallen"):
             trouble = "fallen"
             cause = f"the reward has fallen from {usual:.3g}: the updates did harm. Lower lr"
@@ -115,7 +117,7 @@ class Health:
         elif metrics.get("accuracy", 0) > NEARLY_ALL or is_at_its_best:
             trouble = "solved"
             cause = "the model solves these prompts. To learn more it needs harder ones"
-        elif metrics["distinct"] * keys.group_size < 1.5 <= keys.group_size:
+        elif keys.group_size > 1 and texts_per_group < 1.5:
             trouble = "alike"
             cause = "a prompt's completions are all the same text. Raise temperature"
         elif is_capped:
@@ -137,8 +139,11 @@ class Health:
         """Why the run must end without a result, or ""."""
         seen = self.seen
         advice = f"Start again with a lower lr than {self.lr:g}"
-        is_brief = not is_over or not self.state["updates"]
-        if seen["skipped"] >= (MOST_SKIPPED if is_brief else min(3, max(step - 1, 1))):
+        most_skipped = MOST_SKIPPED
+        if is_over and self.state["updates"]:
+            steps_after_the_first = max(step - 1, 1)
+            most_skipped = min(MOST_SKIPPED_AT_THE_END, steps_after_the_first)
+        if seen["skipped"] >= most_skipped:
             count = seen["skipped"]
             return f"training diverged: {count} gradients in a row were not finite. {advice}"
         if not self.state["updates"] and (is_over or step % MOST_IDLE == 0):

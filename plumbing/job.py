@@ -4,6 +4,7 @@ A mode comes down to which rows are read, which weights are loaded, and which fu
 language.py and audio.py add the loading and saving of each kind of model.
 """
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -25,12 +26,13 @@ from plainloop.models import checkpoints, disk, lora
 from plainloop.models.key_types import Names
 from plainloop.models.messages import UserError, say
 from plainloop.models.ranks import rank, world_size
-from plainloop.plumbing import seen
+from plainloop.plumbing import results, seen
 from plainloop.plumbing.display import show_sample, show_table
-from plainloop.plumbing.folder import TRAINING_FILES
+from plainloop.plumbing.folder import TRAINING_FILES, WRITTEN_BY
+from plainloop.plumbing.identity import code_of
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.plugins import ROOT, load_task
-from plainloop.plumbing.report import scored_how
+from plainloop.plumbing.report import scored_how, trained_on
 from plainloop.plumbing.run import ManagedRun
 from plainloop.plumbing.settings import marked
 from plainloop.plumbing.verdict import Score
@@ -38,7 +40,6 @@ from plainloop.plumbing.verdict import Score
 SAMPLES_SHOWN = 8
 # If one of these files changes, or the script does, the cache of encoded rows is out of date.
 ENCODING_CODE = ["inputs/*.py", "plumbing/*.py", "models/tokenizer.py", "models/chat*.py"]
-WRITTEN_BY = {"eval": ["eval.json", "eval_samples.jsonl"], "sample": ["answers.jsonl"]}
 
 
 class Job:
@@ -187,11 +188,19 @@ class Job:
     def report(self, metrics: Record, samples: Sequence[Record]) -> Record:
         """mode=eval"""
         show_table({"now": metrics})
-        weights, step = self.folder.weights_read()
-        scored = {"weights": weights, "step": step, "data": self.rows_scored()}
-        scored |= scored_how(self.cfg, self.scores, metrics)
+        weights, step = self.weights_read()
+        scored: Record = {"weights": weights, "step": step, "data": self.rows_scored()}
+        if self.cfg.result != "base" and self.folder.has_run():
+            scored["run_step"] = results.steps_done(self.folder.path)
+        scored |= trained_on(self.data.leaked)
+        scored |= scored_how(self.cfg, self.scores, metrics, code_of(self.cfg))
+        scored["keys"] = dataclasses.asdict(self.cfg)
         self.write({"eval.json": metrics | scored, "eval_samples.jsonl": samples})
         return metrics
+
+    def weights_read(self) -> tuple[str, int]:
+        """Their name, and how far this run trained them."""
+        return self.folder.weights_read()
 
     def rows_scored(self) -> str:
         names = {split: " and ".join(each(named)) for split, named in self.data.keys.names.items()}
@@ -209,14 +218,15 @@ class Job:
     def export(self, model: Any) -> Record:
         """mode=export"""
         self.check_folder([])
-        name = "export-base" if self.cfg.result == "base" else "export"  # which is always trained
+        # The starting model gets a folder of its own, so that it never replaces a trained export.
+        name = "export-base" if self.cfg.result == "base" else "export"
         self.write_weights(model, name)
         say(f"wrote {self.folder / name}")
         return {}
 
     def write(self, files: dict[str, Any]) -> None:
         if rank() == 0:
-            if not self.folder.read_record():
+            if not self.folder.has_begun_training():  # run.json then describes the latest command
                 self.folder.claim()
             for name, contents in files.items():
                 write = disk.write_json if name.endswith(".json") else disk.write_lines

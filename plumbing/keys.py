@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from plainloop.common import TrainingKeys
 from plainloop.models.key_types import (
@@ -66,6 +66,11 @@ class RunConfig(TrainingKeys):
     has_fixed_rows = False  # it learns from given replies, and not from its own samples
     makes_audio = False
 
+    # Some scripts have these keys. In the others they keep these values.
+    eval_temperature = cast(float | None, None)
+    max_length = cast(int | None, None)
+    max_new_tokens = 0
+
     @property
     def folder(self) -> Path:
         return Path(self.out_dir).expanduser()
@@ -77,6 +82,10 @@ class RunConfig(TrainingKeys):
     @property
     def compile_setting(self) -> str:
         return "false"
+
+    def starting_names(self) -> list[str]:
+        """The model that the run starts from, and then what is loaded on top of it."""
+        return []
 
     def starting_weights(self) -> dict[str, Any]:
         """For `model` and `adapter`: a fingerprint of the weights that they name now."""

@@ -42,6 +42,7 @@ from plainloop.plumbing.job import Job
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.origin import Origin
 from plainloop.plumbing.run import ManagedRun
+from plainloop.plumbing.settings import field_types
 from plainloop.plumbing.verdict import Score
 
 STEPS_WORTH_COMPILING = 100  # compiling takes about half a minute
@@ -82,12 +83,15 @@ class LMConfig(PassKeys, PromptKeys, TinyKeys, RunConfig):
         is_asked = "rewards" in self.typed_keys or not self.run_folder.has_run()
         return self.mode == "eval" and bool(self.rewards) and is_asked and not self.gives_scores
 
+    def starting_names(self) -> list[str]:
+        return [name for name in (self.model, self.adapter) if name]
+
     def starting_weights(self) -> dict[str, Any]:
         return self.origin.fingerprints()
 
     @classmethod
     def tiny_defaults(cls) -> dict[str, Any]:
-        has_max_length = hasattr(cls, "max_length")
+        has_max_length = "max_length" in field_types(cls)
         return super().tiny_defaults() | ({"max_length": 1024} if has_max_length else {})
 
     def brought_keys(self) -> dict[str, Any]:
@@ -200,8 +204,7 @@ class LanguageJob(Job):
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        keys = vars(self.cfg)  # a script that trains on no given replies has no max_length
-        return Encoder(self.cfg, self.tokenizer, keys.get("max_length"), keys["max_new_tokens"])
+        return Encoder(self.cfg, self.tokenizer, self.cfg.max_length, self.cfg.max_new_tokens)
 
     def read(self, reader: Reader, test_data: Names | None = None) -> Data:
         if self.tokenizer.template:

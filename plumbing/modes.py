@@ -33,7 +33,7 @@ def refuse_ignored(trained: RunConfig, cfg: RunConfig, overrides: dict[str, Any]
     if differing & fixed:
         read -= fixed & {change.split()[0] for change in cfg.run_folder.changed_keys()}
     samples_pairs = cfg.has_fixed_rows and cfg.mode == "eval"  # and those at `temperature`
-    if vars(cfg).get("eval_temperature") is not None and not samples_pairs:
+    if cfg.eval_temperature is not None and not samples_pairs:
         read.discard("temperature")
     if ignored := differing - read:
         key = min(ignored)

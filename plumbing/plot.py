@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from plainloop.models.messages import UserError, require
+from plainloop.models.messages import UserError, require, told_as
 
 
 def pyplot() -> Any:
@@ -66,7 +66,9 @@ def main() -> None:
     args = parser.parse_args()
     try:
         Path(args.out).parent.mkdir(parents=True, exist_ok=True)
-        draw(args.runs, args.keys).savefig(args.out, dpi=100, bbox_inches="tight")
+        figure = draw(args.runs, args.keys)
+        with told_as(f"cannot write {args.out}"):
+            figure.savefig(args.out, dpi=100, bbox_inches="tight")
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     print(f"wrote {args.out}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from plainloop.common import Record, score_of, sign_of
-from plainloop.plumbing.identity import code_of, keys_of
+from plainloop.plumbing.identity import keys_of
 from plainloop.plumbing.keys import RunConfig
 from plainloop.plumbing.verdict import Score, compare, outcome
 
@@ -31,7 +31,19 @@ def logged_samples(folder: Path, step: int, split: str) -> list[Record]:
     return [json.loads(line) for line in latest]
 
 
-def scored_how(cfg: RunConfig, scores: Sequence[Score], metrics: Record) -> Record:
+def trained_on(leaked: int) -> Record:
+    """The entry "trained_on", if any of the held-out prompts were."""
+    if not leaked:
+        return {}
+    return {"trained_on": f"{leaked} of the prompts that were scored were trained on"}
+
+
+def scored_how(
+    cfg: RunConfig,
+    scores: Sequence[Score],
+    metrics: Record,
+    code: dict[str, str],  # fingerprints of the code that made the metrics
+) -> Record:
     """The entry "score", by which `plainloop compare` knows whether two figures are comparable."""
     score = next((score for score in scores if score.metric in metrics), None)
     if score is None:
@@ -41,7 +53,7 @@ def scored_how(cfg: RunConfig, scores: Sequence[Score], metrics: Record) -> Reco
         keys = keys_of(cfg)
         teacher = keys["teacher"] if score.metric == "teacher_kl" else None
         named = [keys["rewards"] or [keys["task"], keys["task_args"]], teacher]
-        judge = hashlib.sha256(json.dumps([named, code_of(cfg)]).encode()).hexdigest()[:16]
+        judge = hashlib.sha256(json.dumps([named, code]).encode()).hexdigest()[:16]
     return {"score": dataclasses.asdict(score) | {"judge": judge}}
 
 

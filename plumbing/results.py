@@ -22,7 +22,9 @@ from plainloop.models.messages import UserError, told_as, warn
 
 WRITTEN = re.compile(r"(final|best|export)(-before-upgrade|-step-\d+)?")  # by the run itself
 KEPT = re.compile(r"start-[0-9a-f]{8}")  # its copy of another run's result
-WARM_STARTS = ("base", "teacher")
+STARTING_MODELS = ("base", "teacher", "export-base")  # which the run's keys had no part in
+# A run that began before one of these keys existed had this value, and not the key's default.
+BEFORE_THE_KEY: dict[str, Any] = {"quantize_experts": False}
 
 
 def record_of(run: Path) -> dict[str, Any]:
@@ -35,11 +37,29 @@ def record_of(run: Path) -> dict[str, Any]:
     return record if is_ours else {}
 
 
+def config_of(run: Path) -> dict[str, Any]:
+    """config.yaml, or nothing if there is none."""
+    path = run / "config.yaml"
+    if not path.exists():
+        return {}
+    with told_as(f"cannot read {path}"):
+        keys = yaml.safe_load(path.read_bytes())
+    if not isinstance(keys, dict):
+        raise UserError(f"cannot read {path}: expected lines of `key: value`")
+    return keys
+
+
+def folder_of(name: str) -> str:
+    """A file of weights stands for its folder."""
+    return os.path.dirname(name) if name.endswith(".safetensors") else name
+
+
 def in_its_run(name: str) -> Path | None:
     """If `name` is a folder of weights that a run wrote, or a link to one: its path in that run."""
     for path in (Path(name), Path(name).resolve()) if name else ():
         has_our_name = WRITTEN.fullmatch(path.name) or KEPT.fullmatch(path.name)
-        if (has_our_name or path.name in WARM_STARTS) and path.is_dir() and record_of(path.parent):
+        is_a_start = path.name in STARTING_MODELS
+        if (has_our_name or is_a_start) and path.is_dir() and record_of(path.parent):
             return path
     return None
 
@@ -51,11 +71,8 @@ def trained_keys(name: str) -> dict[str, Any]:
     """
     keys = hub.prompt_keys(name)
     result = in_its_run(name)
-    if result and WRITTEN.fullmatch(result.name) and (result.parent / "config.yaml").exists():
-        with told_as(f"cannot read {result.parent / 'config.yaml'}"):
-            of_the_run = yaml.safe_load((result.parent / "config.yaml").read_bytes())
-            # A run from before this key left the experts as they were.
-            keys = {"quantize_experts": False} | of_the_run | keys
+    if result and WRITTEN.fullmatch(result.name):
+        keys = BEFORE_THE_KEY | config_of(result.parent) | keys
     # Whole weights hold the very values that the 4 bits stood for.
     is_adapter = not (hub.find(name) / "config.json").exists()
     is_qlora = is_adapter and keys.get("quantize") == "nf4"
@@ -77,9 +94,8 @@ def as_it_was(run: Path, name: str) -> str:
     if path.is_absolute() and path.suffix == ".safetensors":  # a flow script's `weights`
         return str(Path(as_it_was(run, str(path.parent)), path.name))
     places = [place_of_copy(run, name)]
-    if (
-        KEPT.fullmatch(path.name) and not path.is_dir()
-    ):  # the run folder has moved, with the copy in it
+    if KEPT.fullmatch(path.name) and not path.is_dir():
+        # The run folder has moved, with the copy in it.
         places.append(run / path.name)
     record = record_of(run)
     began_from_it = json.dumps(name) in json.dumps(record)
@@ -158,12 +174,18 @@ def refuse_changed_base(adapter: str, base: str) -> None:
         )
 
 
+def steps_done(run: Path) -> int:
+    """How far the run has got, by its checkpoints or its report."""
+    report = read_json(run / "report.json", optional=True)
+    return max([report.get("step") or 0, *checkpoints.by_step(run)])
+
+
 def best_step(run: Path) -> int:
     """The step of the weights in best/. A run saves a checkpoint at every new best."""
     for path in reversed(checkpoints.by_step(run).values()):
         with suppress(UserError, KeyError, ValueError):  # it is damaged
             return json.loads(tensor_files.Saved(path).header["state"]).get("best_step", 0)
-    return 0
+    return read_json(run / "report.json", optional=True).get("best_step") or 0
 
 
 def check_best(run: Path) -> None:

@@ -8,10 +8,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
 from plainloop.models.messages import UserError
 from plainloop.models.template_files import KEY, read_template
+from plainloop.plumbing.results import config_of
 
 if TYPE_CHECKING:
     from plainloop.plumbing.folder import RunFolder
@@ -30,7 +29,7 @@ def source_of(name: str, folder: "RunFolder") -> str:
 
 def is_the_runs(name: str, folder: "RunFolder") -> bool:
     """Is it the name that the run was trained with?"""
-    trained = yaml.safe_load((folder / "config.yaml").read_bytes()).get(KEY) or ""
+    trained = config_of(folder.path).get(KEY) or ""
     was_a_path = os.path.isabs(trained) or trained.endswith(".jinja")
     if was_a_path and not os.path.exists(name):  # only a path that exists is made absolute
         return Path(trained).name == Path(name).name

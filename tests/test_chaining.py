@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -205,6 +206,38 @@ def test_with_no_out_dir_a_result_that_has_moved_on_starts_a_new_run():
     assert load_config(sft.Config, words).folder != folder
 
 
+def trained_prompts(folder):
+    return set(np.load(f"{folder}/trained_prompts.npy"))
+
+
+def on_prompt(prompt):
+    path = write_rows(Path(f"{prompt}.jsonl"), [{"prompt": prompt, "completion": "a"}])
+    return f"data={path}"
+
+
+def test_a_flow_run_knows_the_prompts_that_its_weights_were_trained_on():
+    words = ["steps=1", "eval_every=0", "lora_rank=0"]
+    run("flow_grpo", "first", on_prompt("a beep"), *words)
+    weights = "weights=first/final/model.safetensors"
+    run("flow_grpo", "second", on_prompt("a hum"), weights, *words)
+    assert trained_prompts("first") < trained_prompts("second")
+
+
+def test_an_exported_base_brings_its_trained_prompts_and_not_the_runs_keys():
+    run("sft", "first", on_prompt("one"), "steps=1", "eval_every=0")
+    train("sft", "second", "model=first/final", on_prompt("two"), "system_prompt=Be a cat")
+    call("sft", "second", "mode=export", "weights=base")
+    third = train("sft", "third", "model=second/export-base", on_prompt("three"))
+    assert trained_prompts("first") < trained_prompts("third") and third.system_prompt == ""
+
+
+def test_a_model_and_an_adapter_both_bring_their_trained_prompts():
+    run("sft", "whole", on_prompt("one"), "steps=1", "eval_every=0")
+    run("sft", "lora", on_prompt("two"), "steps=1", "eval_every=0", "lora_rank=2")
+    train("sft", "both", "model=whole/final", "adapter=lora/final", on_prompt("three"))
+    assert trained_prompts("whole") | trained_prompts("lora") < trained_prompts("both")
+
+
 # ---- A teacher
 
 
@@ -275,6 +308,13 @@ def test_eval_json_names_its_weights_and_its_data(tmp_path, capsys):
     assert "untrained" not in capsys.readouterr().err
     shutil.rmtree("run/final")
     assert scored("run") == (f"{tmp_path}/run/checkpoints/step-00000004.safetensors", 4, task)
+
+
+def test_the_step_of_best_is_known_without_the_checkpoints():
+    run("sft", "run")
+    shutil.rmtree("run/checkpoints")
+    call("sft", "run", "mode=eval", "weights=best")
+    assert read("run/eval.json")["step"] == read("run/report.json")["best_step"] > 0
 
 
 # ---- The hub

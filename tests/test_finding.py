@@ -1,14 +1,18 @@
 """Which run a command with no out_dir means. A run is its keys, its data and its first weights."""
 
+import importlib
 import json
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, arguments, call, logged, outcome, refusal, write_rows
+from helpers import ROOT, SCRIPTS, arguments, call, logged, outcome, refusal, write_rows
+from test_released import STORED, copy_of
 from test_rewards import reward_key
 
 import plainloop
 import sft
 from plainloop.models.messages import UserError
+from plainloop.plumbing.config import load_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_rows")]
 
@@ -145,3 +149,70 @@ def test_a_run_that_the_lenient_answer_reward_scored_is_scored_again(
     for steps in (5, 6):
         call("grpo", folder, f"steps={steps}")
     assert logged(folder, "step", "eval").count(0) == baselines
+
+
+def config_of(script, *words):
+    return load_config(importlib.import_module(script).Config, list(map(str, words)))
+
+
+def assert_only_its_script_takes(folder, owner):
+    for script in set(SCRIPTS) - {owner}:
+        for words in ([folder], [f"out_dir={folder}"], [f"out_dir={folder}", "mode=eval"]):
+            assert "holds another script's run" in refusal(config_of, script, *words), script
+    assert config_of(owner, folder).folder == folder
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_no_script_takes_over_anothers_run(script, tmp_path):
+    folder = call(script, *arguments(script, tmp_path / "run", "steps=1")).folder
+    assert_only_its_script_takes(folder, script)
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda p: f"{p.parent.name}-{p.name}")
+def test_no_script_takes_over_anothers_stored_run(stored, tmp_path):
+    assert_only_its_script_takes(copy_of(stored, tmp_path).parent, stored.name)
+
+
+def test_with_no_out_dir_another_scripts_run_does_not_match():
+    pairs = [{"prompt": f"q{i}", "chosen": "a", "rejected": "b"} for i in range(20)]
+    write_rows(Path("pairs.jsonl"), pairs)
+    keys = {"task": "spelling", "warm_steps": 0, "data": "pairs.jsonl", "steps": 2, "lr": 0.001}
+    Path("mine.yaml").write_text(json.dumps(keys))
+    folder = call("lm_dpo", "mine.yaml").folder
+    assert config_of("lm_dpo", "mine.yaml", "mode=eval").folder == folder
+    assert config_of("kto", "mine.yaml", "mode=eval").out_dir == "runs/mine-2"
+    (folder / "report.json").unlink()  # now it is unfinished
+    assert config_of("lm_dpo", "mine.yaml").folder == folder
+    assert config_of("sft", "mine.yaml").out_dir == "runs/mine-2"
+
+
+def test_the_scores_of_two_models_keep_their_own_folders_and_names():
+    for seed, name in enumerate("ab"):
+        call("sft", *arguments("sft", name, f"seed={seed}", "steps=1"))
+    write_rows(Path("rows.jsonl"), [{"prompt": "q", "completion": "a"}])
+
+    def scored(name, *words):
+        return call(
+            "sft", f"model={name}/final", "eval_data=rows.jsonl", "mode=eval", *words
+        ).folder
+
+    def models_named(folder):
+        record = json.loads((folder / "run.json").read_text())
+        entries = json.loads((folder / "eval.json").read_text())
+        return {Path(name).parent.name for name in (record["keys"]["model"], entries["weights"])}
+
+    first, second = scored("a"), scored("b")
+    assert (models_named(first), models_named(second)) == ({"a"}, {"b"})
+    assert (scored("a"), scored("b")) == (first, second)
+    assert config_of("sft", "model=b/final", "eval_data=rows.jsonl").folder == second
+    call("sft", "a", "steps=2")
+    assert scored("a") not in (first, second)
+    assert models_named(scored("b", f"out_dir={first}")) == {"b"}
+
+
+@pytest.mark.parametrize("text", ["", "lr: [", "just words"])
+def test_a_damaged_config_of_a_run_is_named(text):
+    folder = train("steps=1")
+    (folder / "config.yaml").write_text(text)
+    assert "config.yaml" in refusal(train, "steps=1", "mode=eval")
+    assert "config.yaml" in refusal(call, "sft", folder, "mode=eval")

@@ -178,3 +178,16 @@ def test_test_data_is_scored_also_when_nothing_is_validated(tmp_path):
     tested = {sample["prompt"] for sample in samples if sample["split"] == "test"}
     assert tested and tested <= {row["prompt"] for row in rows}
     assert 0 <= report["after"]["reward"] <= 1 and "random" in report["baselines"]
+
+
+@pytest.mark.usefixtures("few_rows")
+def test_eval_json_has_the_step_of_the_best_controller(tmp_path):
+    def step_scored():
+        call("reinforce", tmp_path, "mode=eval")
+        return json.loads((tmp_path / "eval.json").read_text())["step"]
+
+    run("reinforce", tmp_path, "lr=1e-30")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["step"], report["best_step"], step_scored()) == (4, 0, 0)
+    (tmp_path / "report.json").unlink()  # as if it had been cut off before it wrote final/
+    assert step_scored() == 0

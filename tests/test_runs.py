@@ -62,7 +62,8 @@ def test_the_folder_holds_what_the_interface_names_and_every_mode_reads_it(
         call(script, folder / "config.yaml", f"mode={mode}")
     after = json.loads((folder / "report.json").read_text())["after"]
     scored = json.loads((folder / "eval.json").read_text())
-    del scored["weights"], scored["step"], scored["data"], scored["score"]
+    for name in ("weights", "step", "run_step", "data", "score", "keys"):
+        del scored[name]
     assert scored == pytest.approx(after, abs=1e-5)
     assert (
         list(folder.glob("export/*.safetensors"))
@@ -102,7 +103,8 @@ def test_mode_eval_scores_the_rows_that_were_asked_for_and_no_trained_ones(
     scored, after = (
         json.loads((tmp_path / "run" / name).read_text()) for name in ("eval.json", "report.json")
     )
-    del scored["weights"], scored["step"], scored["data"], scored["score"]
+    for name in ("weights", "step", "run_step", "data", "score", "keys"):
+        del scored[name]
     assert scored != after["after"] and (script != "reinforce" or "accuracy/kind_new" in scored)
 
 
@@ -278,6 +280,15 @@ def test_any_run_folders_can_be_plotted(tmp_path):
     run("grpo", tmp_path / "run")
     figure = plot.draw([tmp_path / "run"], ["reward"])
     assert list(figure.axes[0].lines[-1].get_ydata()) == logged(tmp_path / "run", "reward", "eval")
+
+
+def test_a_plot_in_an_unknown_format_is_refused(tmp_path, monkeypatch):
+    from plainloop.plumbing import plot
+
+    write_rows(tmp_path / "metrics.jsonl", [{"step": 1, "split": "train", "loss": 1.0}])
+    monkeypatch.setattr(sys, "argv", ["plot", str(tmp_path), "--out", f"{tmp_path}/x.html"])
+    with pytest.raises(SystemExit, match="error: cannot write .*x.html.*png"):
+        plot.main()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
