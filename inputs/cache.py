@@ -33,6 +33,7 @@ import numpy as np
 from plainloop.common import gather, shard
 from plainloop.inputs import cache_folders
 from plainloop.inputs.chat_messages import as_messages
+from plainloop.inputs.hash_sets import is_in
 from plainloop.inputs.prompt_hashes import hashed, prompts_within
 from plainloop.inputs.row import Dropped, Row
 from plainloop.models import disk
@@ -136,7 +137,7 @@ class Table(Sequence[Row]):
     def prompts_within(self) -> tuple[np.ndarray, np.ndarray]:
         """For each reply within a row's prompt, in order: the row's number and what it answered."""
         places = self.index[:, PLACE]
-        own = self.within[np.isin(self.within[:, PLACE], places)]
+        own = self.within[is_in(self.within[:, PLACE], places)]
         order = np.argsort(places)
         numbers = order[np.searchsorted(places, own[:, PLACE], sorter=order)]
         return numbers, own[:, PROBLEM]

@@ -23,6 +23,7 @@ from plainloop.inputs.column_layouts import Columns, FileLayout, Layouts, prompt
 from plainloop.inputs.column_templates import ColumnKeys, fields_of, fill
 from plainloop.inputs.dropped_rows import Tally, unread_fault
 from plainloop.inputs.file_formats import read_hub_rows, read_rows
+from plainloop.inputs.hash_sets import is_in, union
 from plainloop.inputs.locations import check_sources, each, files_named, fingerprint
 from plainloop.inputs.prompt_hashes import prompt_key, question_key
 from plainloop.inputs.row import Dropped, Row
@@ -123,8 +124,8 @@ class Data:
             train, test = self.split_test(train, held_out)
             self.test = list(test.usable())
         # A chat's later turns count too, which the split has joined to its first.
-        own = self.unjoined[np.isin(self.unjoined.index[:, PLACE], train.index[:, PLACE])]
-        self.seen = np.union1d(self.keys.seen, np.union1d(problems_of(train), prompts_in(own)))
+        own = self.unjoined[is_in(self.unjoined.index[:, PLACE], train.index[:, PLACE])]
+        self.seen = union(self.keys.seen, problems_of(train), prompts_in(own))
         self.train = train.usable()
         self.held_out = list(held_out.usable())
         self.announce()
@@ -209,7 +210,7 @@ class Data:
         name = KEYS[split] if self.keys.names[split] else f"the task's {split} rows"
         if self.reader.varies and not self.keys.names[split]:
             return held
-        is_seen = np.isin(held.index[:, PROBLEM], np.union1d(prompts_in(train), self.keys.seen))
+        is_seen = is_in(held.index[:, PROBLEM], union(prompts_in(train), self.keys.seen))
         seen = len(problems_of(held[is_seen]))
         if seen == 0 or self.only_asks:
             return held

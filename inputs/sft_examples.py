@@ -90,7 +90,7 @@ def encode_example(encoder: Encoder, row: Row) -> None:
     row.prompt_ids = ids[:first]
     row.replies = [ids[first:end]]
     encoder.cut(row)
-    row.taught = list(map(int, taught[first : first + len(row.replies[0])]))
+    row.taught = taught[first : first + len(row.replies[0])]
 
 
 def for_the_logs(turn: Message) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from plainloop.common import rng
 from plainloop.inputs.cache import EARLIER, NO_PROBLEM, PROBLEM, Table
+from plainloop.inputs.hash_sets import is_in, union
 
 
 def is_held_out(text: str) -> bool:
@@ -24,11 +25,11 @@ def with_chats_joined(rows: Table) -> Table:
     has_prompt = index[:, PROBLEM] != NO_PROBLEM
     # A log may skip some replies. A row goes on from the longest prompt within it that a row has.
     numbers, prompts = rows.prompts_within()
-    is_a_row = np.isin(prompts, index[:, PROBLEM])
+    is_a_row = is_in(prompts, index[:, PROBLEM])
     longest = dict(zip(numbers[is_a_row].tolist(), prompts[is_a_row].tolist(), strict=True))
     index[list(longest), EARLIER] = list(longest.values())
 
-    goes_on = np.isin(index[:, EARLIER], index[has_prompt, PROBLEM])
+    goes_on = is_in(index[:, EARLIER], index[has_prompt, PROBLEM])
     earlier = dict(index[goes_on][:, [PROBLEM, EARLIER]].tolist())
     ways_on = Counter(earlier.values())
 
@@ -52,23 +53,24 @@ def hold_out(rows: Table, most: int, seen: np.ndarray, tenth: int = 0) -> tuple[
     distinct = problems_of(rows)
     numbers, within = rows.prompts_within()
     openings = within[within != rows.index[numbers, PROBLEM]]  # of another problem than their own
-    unseen = distinct[~np.isin(distinct, seen) & ~np.isin(distinct, openings)]
+    unseen = distinct[~is_in(distinct, seen) & ~is_in(distinct, openings)]
     picked = unseen[unseen % 10 == tenth]
     if len(picked) == 0:  # a small file still gets one
         picked = unseen[:1]
-    is_held = np.isin(rows.index[:, PROBLEM], picked[: min(most, len(distinct) - 1)])
+    is_held = is_in(rows.index[:, PROBLEM], picked[: min(most, len(distinct) - 1)])
     return rows[~is_held], rows[is_held]
 
 
 def problems_of(rows: Table) -> np.ndarray:
     """Their hashes, each once, the lowest first."""
-    return np.setdiff1d(rows.index[:, PROBLEM], [NO_PROBLEM])
+    problems = union(rows.index[:, PROBLEM])
+    return problems[problems != NO_PROBLEM]
 
 
 def prompts_in(rows: Table) -> np.ndarray:
     """The hashes of all that training on these rows would show the model a reply to."""
     _, within = rows.prompts_within()
-    return np.union1d(problems_of(rows), within)
+    return union(problems_of(rows), within)
 
 
 def hold_out_by_place(rows: Table, most: int, purpose: str = "held out") -> tuple[Table, Table]:
@@ -80,9 +82,9 @@ def hold_out_by_place(rows: Table, most: int, purpose: str = "held out") -> tupl
     a_tenth = max(len(distinct) // 10, 1)
     count = min(most, a_tenth, max(len(distinct) - 1, 0))
     picked = rng(0, purpose).permutation(len(distinct))[:count]
-    is_held = np.isin(problems, distinct[picked])
+    is_held = is_in(problems, distinct[picked])
     return rows[~is_held], rows[is_held]
 
 
 def is_among(rows: Table, others: Table) -> np.ndarray:
-    return np.isin(rows.index[:, PROBLEM], others.index[:, PROBLEM])
+    return is_in(rows.index[:, PROBLEM], others.index[:, PROBLEM])

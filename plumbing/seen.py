@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from plainloop.inputs.hash_sets import union
 from plainloop.models import disk
 from plainloop.models.disk import read_json
 from plainloop.models.messages import told_as
@@ -34,7 +35,7 @@ def load_seen(cfg: RunConfig) -> np.ndarray:
     for folder in source_folders(cfg):
         if (folder / SEEN_FILE).exists():
             with told_as(f"cannot read {folder / SEEN_FILE}"):
-                seen = np.union1d(seen, np.load(folder / SEEN_FILE))
+                seen = union(seen, np.load(folder / SEEN_FILE))
     return seen
 
 
