@@ -50,7 +50,8 @@ def cost(
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     command = [sys.executable, *(torchrun if ranks else []), *SFT]
     command += [f"data={named}", f"steps={steps}", f"out_dir={folder}"]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PLAINLOOP_CACHE": str(data.with_name("cache"))}
+    cache = folder.with_name(f"{folder.name}-cache")  # so that checkouts share no work
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PLAINLOOP_CACHE": str(cache)}
     start = time.time()
     process = subprocess.Popen(command, cwd=checkout, env=env | UNBUFFERED, stdout=subprocess.PIPE)
     spent = 0.0
