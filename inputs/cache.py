@@ -4,8 +4,8 @@ An entry of the cache is a folder, named by a hash of all that decided its conte
 
     rows.jsonl    each row with its token ids, on a line
     index.npy     for each row, four numbers: where its line starts, and hashes of its problem, of
-                  the same chat one reply earlier, and of its kind. Rows of one kind have the same
-                  source, the same columns and the same fate
+                  the same chat one reply earlier (unless within.npy has that), and of its kind.
+                  Rows of one kind have the same source, the same columns and the same fate
     within.npy    for each reply within a row's prompt, two numbers: where the row's line starts,
                   and the hash of the prompt that this reply answered
 
@@ -24,7 +24,7 @@ import shutil
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from plainloop.common import gather, shard
 from plainloop.inputs import cache_folders
 from plainloop.inputs.chat_messages import as_messages
 from plainloop.inputs.hash_sets import is_in
-from plainloop.inputs.prompt_hashes import hashed, prompts_within
+from plainloop.inputs.prompt_hashes import hashed, prompts_within, question_key
 from plainloop.inputs.row import Dropped, Row
 from plainloop.models import disk
 from plainloop.models.messages import UserError, progress
@@ -45,6 +45,7 @@ Check = Callable[[Row], Any]  # raises Dropped for a row that fails it
 PLACE, PROBLEM, EARLIER, KIND = COLUMNS = range(4)  # the columns of an index
 NO_PROBLEM = -1  # for a row in which no prompt could be found
 CHUNK = 64  # rows that each rank encodes before they are gathered
+hashed_kind = lru_cache(hashed)  # a file has only a few kinds of row
 
 
 def earlier_prompt(row: Row) -> Any:
@@ -60,11 +61,12 @@ def earlier_prompt(row: Row) -> Any:
 def hashes(row: Row, same: Key) -> list[int]:
     columns = [list(row), list(filter(row.first, row)), row.unread, row.unread_media]
     fate = [row.notes, row.faults, row.dropped, row.cut_to, len(row.replies)]
-    kind = hashed(str([columns, fate, row.source]))
+    kind = hashed_kind(str([columns, fate, row.source]))
     if "prompt" not in row:
         return [NO_PROBLEM, NO_PROBLEM, kind]
     earlier = NO_PROBLEM
-    if prompt := earlier_prompt(row):
+    # Under question_key, `prompts_within` has this hash already, and those of all earlier turns.
+    if same is not question_key and (prompt := earlier_prompt(row)):
         one_reply_earlier = copy.copy(row)
         one_reply_earlier["prompt"] = prompt
         earlier = hashed(same(one_reply_earlier))
@@ -247,13 +249,13 @@ def write(folder: Path, lines: Iterator[Any]) -> None:
         with cache_folders.scratch() as scratch:
             index = array("q")
             within = array("q")
-            with (scratch / cache_folders.ROWS).open("wb") as file:
+            place = 0  # where the next line starts
+            with (scratch / cache_folders.ROWS).open("wb", buffering=2**20) as file:
                 for line, its_hashes, its_prompts in lines:
-                    place = file.tell()
                     index.extend([place, *its_hashes])
                     for prompt in its_prompts:
                         within.extend([place, prompt])
-                    file.write(line.encode())
+                    place += file.write(line.encode())
             np.save(scratch / "index.npy", np.asarray(index).reshape(-1, len(COLUMNS)))
             np.save(scratch / "within.npy", np.asarray(within))
             for path in scratch.iterdir():

@@ -169,9 +169,11 @@ def size_of(value: Any, depth: int = 0) -> int:
         if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
             raise Dropped("the text is not valid Unicode; save the file as UTF-8")
         return len(value)
-    if isinstance(value, dict):
-        value = list(value.values())
-    return sum([size_of(item, depth + 1) for item in value]) if isinstance(value, list) else 0
+    size = 0
+    if isinstance(value, (dict, list)):
+        for item in value.values() if isinstance(value, dict) else value:
+            size += size_of(item, depth + 1)
+    return size
 
 
 def checked(value: Any) -> dict[str, Any]:
@@ -280,12 +282,13 @@ class Reader:
             if start.startswith(ARROW_STARTS):
                 yield from self.numbered(self.ipc_rows(file))
                 return
-            raw: Any = gzip.open(file) if start.startswith(b"\x1f\x8b") else file
+            is_packed = start.startswith(b"\x1f\x8b")
+            raw: Any = gzip.open(file) if is_packed else file
             # A bad byte is kept as a surrogate for now, so that only its own row is dropped.
             encoding = json.detect_encoding(raw.peek(4)[:4])
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             for value in self.text_rows(text):
-                if raw.tell() > max(SMALL, MAX_UNPACKING * file.tell()):
+                if is_packed and raw.tell() > max(SMALL, MAX_UNPACKING * file.tell()):
                     raise ValueError(
                         f"the file unpacks to more than the limit of {MAX_UNPACKING} times its "
                         "size. If that is right, unpack it yourself"

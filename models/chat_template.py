@@ -59,6 +59,7 @@ class ChatTemplate:
         """The template as a function, without transformers' copies and checks of its input."""
         utils = require("transformers.utils.chat_template_utils", "hf")
         template = utils._compile_jinja_template(self.dated(self.hf.get_chat_template()))
+        template.globals = dict(template.globals)  # each call copies them, slowly from a ChainMap
         return functools.partial(template.render, **self.hf.special_tokens_map, tools=None)
 
     def dated(self, source: str) -> str:
