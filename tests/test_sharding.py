@@ -110,7 +110,8 @@ def run_out(*_):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 def is_short():
-    return os.environ["RANK"] == "1" and '"step": 1' in now["log"].read_text()
+    log = now["log"]  # the first rank makes it, and may not have got that far
+    return os.environ["RANK"] == "1" and log.exists() and '"step": 1' in log.read_text()
 
 def forward(model, tokens):
     size = len(tokens.reply_places) if type(tokens) is rows.PackedBatch else 0
