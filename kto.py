@@ -262,11 +262,6 @@ def evaluate(
     return judged | metrics, [reply for pool in pools for reply in pool]
 
 
-def best_against_worst(texts: list[str], rewards: list[float]) -> list[tuple[int, int, float]]:
-    """Of a prompt's scored replies, one pair: (index of the chosen, of the rejected, weight)."""
-    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
-
-
 # --------------------------------------------------------------------------------------------------
 # Distributed helpers. Every script has the same two, so that its whole loop is in one file.
 
@@ -335,14 +330,14 @@ def main(cfg: Config) -> Record:
     if cfg.mode == "eval":
         model = job.trained_model()
         reference = job.starting_model()
-        held_out = examples_of(unpaired(job.held_out_pairs(reference, best_against_worst)))
+        held_out = examples_of(unpaired(job.held_out_pairs(reference)))
         setup = Setup(job.tokenizer, [], held_out, job.encoder.limit, job.judge())
         return job.report_on(model, *evaluate(cfg, model, reference, setup))
 
     with job.training():
         model = job.starting_model()
-        rows = weighted_examples(unpaired(job.training_pairs(model, best_against_worst)))
-        held_out = examples_of(unpaired(job.held_out_pairs(model, best_against_worst)))
+        rows = weighted_examples(unpaired(job.training_pairs(model)))
+        held_out = examples_of(unpaired(job.held_out_pairs(model)))
         setup = Setup(job.tokenizer, rows, held_out, job.encoder.limit, job.judge())
         run = job.start_run(model, len(rows), cfg.rows_per_step)
         train(cfg, model, setup, run)

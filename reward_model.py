@@ -149,7 +149,7 @@ def train(
 
         # 4. Log, evaluate, save, and perhaps stop.
         metrics = averages(gather(records)) | {"grad_norm": grad_norm, "lr": lr}
-        run.log(step, metrics, [as_text(tokenizer, batch[0])])
+        run.log(step, metrics, [common.pair_as_text(tokenizer, batch[0])])
         if is_due(step, cfg.eval_every, cfg.steps):
             validate(step)
         must_stop = run.must_stop()  # after Ctrl-C, or if training has diverged
@@ -200,7 +200,8 @@ def evaluate(
 ) -> tuple[Record, list[Record]]:
     """Does it rank the held-out pairs as their labels do? Returns (metrics, each pair's)."""
     records = gather(score_pairs(cfg, model, common.my_share(pairs), tokenizer.pad_id))
-    ranked = [as_text(tokenizer, pair) | one for pair, one in zip(pairs, records, strict=True)]
+    texts = [common.pair_as_text(tokenizer, pair) for pair in pairs]
+    ranked = [text | record for text, record in zip(texts, records, strict=True)]
     return averages(ranked) | standard_errors(ranked, None, ["preference_accuracy"]), ranked
 
 
@@ -212,17 +213,6 @@ def score_pairs(cfg: TrainConfig, model: LM, pairs: list[Example], pad_id: int) 
         _, measured = pair_losses(cfg, model, [pairs[i] for i in places], pad_id)
         records += measured
     return records
-
-
-def as_text(tokenizer: Tokenizer, pair: Example) -> Record:
-    """A pair as the model saw it: after the chat template and any cut."""
-    prompt, chosen, rejected = map(tokenizer.decode, pair.sequences)
-    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
-
-
-def best_against_worst(texts: list[str], rewards: list[float]) -> list[tuple[int, int, float]]:
-    """Of a prompt's scored replies, one pair: (index of the chosen, of the rejected, weight)."""
-    return [(rewards.index(max(rewards)), rewards.index(min(rewards)), 1.0)]
 
 
 # --------------------------------------------------------------------------------------------------
@@ -325,14 +315,14 @@ def main(cfg: Config) -> Record:
         model = job.trained_model()
         writer = model if all(map(own_replies, data.held_out)) else job.starting_model()
         check_writer(cfg, writer, data.held_out)
-        held_out = examples_of(job.held_out_pairs(writer, best_against_worst))
+        held_out = examples_of(job.held_out_pairs(writer))
         return job.report(*evaluate(cfg, model, job.tokenizer, held_out))
 
     with job.training():
         model = job.starting_model()
         check_writer(cfg, model, data.examples)
-        pairs = weighted_examples(job.training_pairs(model, best_against_worst))
-        held_out = examples_of(job.held_out_pairs(model, best_against_worst))
+        pairs = weighted_examples(job.training_pairs(model))
+        held_out = examples_of(job.held_out_pairs(model))
         run = job.start_run(model, len(pairs), cfg.pairs_per_step)
         train(cfg, model, job.tokenizer, pairs, held_out, run)
         return run.finish(model)

@@ -17,6 +17,7 @@ import torch
 from plainloop import common
 from plainloop.common import (
     Example,
+    Picks,
     Record,
     averages,
     batches,
@@ -38,8 +39,7 @@ from plainloop.models.sampler import Completion
 from plainloop.models.tokenizer import Tokenizer
 
 Pool = Sequence[Record]  # one prompt's replies: {"completion": text, "reward": number or None}
-# (a pool's texts, their rewards) -> its pairs, as (index of the chosen, of the rejected, weight)
-Pick = Callable[[list[str], list[float]], list[tuple[int, int, float]]]
+Pick = Callable[[list[str], list[float]], Picks]  # (a pool's texts, their rewards) -> its pairs
 
 
 @dataclass

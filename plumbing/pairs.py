@@ -8,7 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from plainloop.common import Record, gather, writer
+from plainloop.common import Record, best_against_worst, gather, writer
 from plainloop.inputs.cache import Table
 from plainloop.inputs.column_layouts import Layouts, in_form
 from plainloop.inputs.dataset import Data, Reader
@@ -139,13 +139,15 @@ class PairJob(LanguageJob):
             reply for pool in self.pools.held_out(model, self.data.held_out, N) for reply in pool
         ]
 
-    def training_pairs(self, model: LM, pick: Pick) -> Table:
+    def training_pairs(self, model: LM, pick: Pick = best_against_worst) -> Table:
         pairs = self.with_replies("training", self.data.train, model, pick)
         self.encoder.show(pairs)
         return pairs
 
-    def held_out_pairs(self, model: LM, pick: Pick) -> Table:
-        return self.with_replies("held-out", Table.of(self.data.held_out, prompt_key), model, pick)
+    def held_out_pairs(self, model: LM) -> Table:
+        """Always best against worst, so that every way of pairing is judged on the same pairs."""
+        rows = Table.of(self.data.held_out, prompt_key)
+        return self.with_replies("held-out", rows, model, best_against_worst)
 
     def with_replies(self, split: str, rows: Table, model: LM, pick: Pick) -> Table:
         """The rows themselves if they have replies to learn from, and else pairs made for them."""

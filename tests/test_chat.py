@@ -70,7 +70,7 @@ def set_up(script, cfg):
         sft.read_chats(cfg, job)
     elif script is lm_dpo:
         job.read_preferences()
-        job.training_pairs(None, lm_dpo.best_against_worst)
+        job.training_pairs(None)
     elif script is grpo:
         grpo.read_setup(cfg, job)
     else:

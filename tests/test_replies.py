@@ -37,7 +37,7 @@ def pairs_of(tmp_path, rows, *words):
     job.task = None
     job.read_preferences()
     with job.training():
-        pairs = job.training_pairs(None, reward_model.best_against_worst)
+        pairs = job.training_pairs(None)
     return [(pair["chosen"], pair["rejected"]) for pair in pairs]
 
 

@@ -200,7 +200,7 @@ def test_tied_replies_count_against_their_own_file():
     tied = [{"prompt": f"t{n}", "responses": ["a", "b"], "scores": [n, 0]} for n in range(2)]
     job = job_of(config(lm_dpo, both(good, tied), "eval_every=0"))
     job.read_preferences()
-    message = refusal(job.training_pairs, None, lm_dpo.best_against_worst)
+    message = refusal(job.training_pairs, None)
     assert "b.jsonl, 1 dropped: its prompt gave no pair" in message
 
 
@@ -252,5 +252,5 @@ def test_replies_to_one_prompt_as_text_and_as_a_message_form_one_pool():
     job = job_of(config(lm_dpo, both(as_text, as_message), "eval_every=0", "mode=train"))
     job.read_preferences()
     Path("run").mkdir(exist_ok=True)
-    [pair] = job.training_pairs(None, lm_dpo.best_against_worst)
+    [pair] = job.training_pairs(None)
     assert (pair["chosen"], pair["rejected"]) == ("good", "bad")
