@@ -238,7 +238,8 @@ def rollouts(
     steps_done: int = 0,  # the reward is told this
 ) -> tuple[list[Completion], list[Record]]:
     """This rank's completions, and the records of all ranks'. Row i is of prompt i // G."""
-    mine = {i: prompts[i // G] for i in common.shard(len(prompts) * G, together=G)}
+    my_rows = common.shard(len(prompts) * G, together=G)  # a rank gets whole groups
+    mine = {i: prompts[i // G] for i in my_rows}
     write = common.writer(
         student, setup.tokenizer, cfg.max_new_tokens, temperature=cfg.temperature, top_p=cfg.top_p
     )

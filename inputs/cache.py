@@ -249,7 +249,7 @@ def write(folder: Path, lines: Iterator[Any]) -> None:
         with cache_folders.scratch() as scratch:
             index = array("q")
             within = array("q")
-            place = 0  # where the next line starts
+            place = 0  # where the next line starts. file.tell() would be a system call a row
             with (scratch / cache_folders.ROWS).open("wb", buffering=2**20) as file:
                 for line, its_hashes, its_prompts in lines:
                     index.extend([place, *its_hashes])

@@ -169,10 +169,12 @@ def size_of(value: Any, depth: int = 0) -> int:
         if not value.isascii() and re.search(r"[\ud800-\udfff]", value):
             raise Dropped("the text is not valid Unicode; save the file as UTF-8")
         return len(value)
+    if not isinstance(value, (dict, list)):
+        return 0
+    items = value.values() if isinstance(value, dict) else value
     size = 0
-    if isinstance(value, (dict, list)):
-        for item in value.values() if isinstance(value, dict) else value:
-            size += size_of(item, depth + 1)
+    for item in items:
+        size += size_of(item, depth + 1)
     return size
 
 
